@@ -1,0 +1,1 @@
+"""The only code that touches private names of Lightning or torch."""

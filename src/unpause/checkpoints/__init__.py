@@ -1,0 +1,1 @@
+"""Checkpoint files: snapshot, write, check, retain."""

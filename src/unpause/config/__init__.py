@@ -1,0 +1,1 @@
+"""Files and overrides to one checked Config. Loads without torch."""

@@ -1,0 +1,53 @@
+"""What a command line asks for: a config, and the folder to run it in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unpause.config.schema import Config
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    config: Config
+    written: Mapping[str, Any]
+    """The merged config in the style that the user wrote."""
+    stem: str = "run"
+    """The start of the run's default name."""
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """Where each dotted native key was set: a file with its line, or the command line."""
+    notes: tuple[str, ...] = ()
+    """Lines to show at launch: what was mapped, what no longer does anything."""
+
+    def where(self, key: str) -> str:
+        """The origin of the key, or of the nearest section that holds it."""
+        while key and key not in self.origins:
+            key = key.rpartition(".")[0]
+        return self.origins.get(key, "config")
+
+
+@dataclass(frozen=True)
+class Destination:
+    run_dir: str | None = None
+    name: str | None = None
+    resume: str | None = None
+    """A run or a checkpoint to continue."""
+    root: str | None = None
+    """Where named and unnamed runs go, in place of runs/."""
+
+
+@dataclass(frozen=True)
+class Request:
+    loaded: LoadedConfig
+    destination: Destination = field(default_factory=Destination)
+    fresh: bool = False
+    allow_change: bool = False
+    pause_after: float | None = None
+    debug: bool = False
+    profile: bool = False
+    log_level: str | None = None
+    command: tuple[str, ...] = ()
+    """The command as typed, for the record and for telling the user how to continue."""

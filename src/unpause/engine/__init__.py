@@ -1,0 +1,1 @@
+"""Builds the Trainer; save points, run state, stopping."""

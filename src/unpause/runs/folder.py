@@ -1,0 +1,113 @@
+"""The names inside a run folder."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from unpause.errors import Refused, did_you_mean
+from unpause.runs.record import RunRecord
+
+_STEP_FILE = re.compile(r"step-(\d+)\.ckpt")
+
+
+def runs_root() -> Path:
+    return local_path(os.environ.get("UNPAUSE_ROOT") or "runs")
+
+
+def local_path(text: str) -> Path:
+    if re.match(r"[A-Za-z][\w+.-]+://", text):
+        raise Refused(f"{text} is a URL, and a run needs a folder on a file system. Mount it, or copy the run later.")
+    return Path(text).expanduser()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def __str__(self) -> str:
+        """The short way to type it from the working directory."""
+        absolute, here = self.path.absolute(), Path.cwd()
+        return str(absolute.relative_to(here) if absolute.is_relative_to(here) else absolute)
+
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def resolved(self) -> Path:
+        return self.path / "resolved.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def timings(self) -> Path:
+        return self.path / "timings.jsonl"
+
+    @property
+    def lease(self) -> Path:
+        return self.path / ".lease"
+
+    @property
+    def requests(self) -> Path:
+        return self.path / ".requests"
+
+    @property
+    def media(self) -> Path:
+        return self.path / "media"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def last(self) -> Path:
+        return self.checkpoints / "last.ckpt"
+
+    @property
+    def best(self) -> Path:
+        return self.checkpoints / "best.ckpt"
+
+    @property
+    def final(self) -> Path:
+        return self.checkpoints / "final.ckpt"
+
+    @property
+    def crash(self) -> Path:
+        return self.checkpoints / "crash.ckpt"
+
+    def step_checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.ckpt"
+
+    def step_checkpoints(self) -> dict[int, Path]:
+        """The save points on disk, oldest first. A sharded one is a folder."""
+        named = ((_STEP_FILE.fullmatch(path.name), path) for path in self.checkpoints.glob("step-*.ckpt"))
+        return dict(sorted((int(match[1]), path) for match, path in named if match))
+
+    def read_record(self) -> RunRecord:
+        try:
+            return RunRecord.read(self.record)
+        except (OSError, ValueError) as error:
+            raise Refused(f"{self}/run.json cannot be read ({error}). Training the run again repairs it.") from None
+
+
+def find_run(text: str) -> RunFolder:
+    """An existing run, given by its path or by its name under the root."""
+    root = runs_root()
+    for path in local_path(text), root / text:
+        folder = RunFolder(path.absolute())
+        if folder.record.is_file() or folder.resolved.is_file():
+            return folder
+    names = [path.parent.name for path in root.glob("*/run.json")]
+    hint = did_you_mean(Path(text).name, names, f"{root}/") if len(names) <= 10 else " `unpause ls` lists the runs."
+    raise Refused(f"{text} is not a run: it holds no run.json.{hint}")

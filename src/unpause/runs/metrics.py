@@ -1,0 +1,67 @@
+"""metrics.jsonl and timings.jsonl: one JSON object a line."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from unpause.errors import Failed
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole rows of the file. A live or killed run may have left half a line, which is skipped."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict):
+                yield row
+
+
+def encode_row(row: Mapping[str, Any]) -> bytes:
+    """JSON has no NaN or infinity, so they become the strings that `float` reads back: "nan", "inf", "-inf"."""
+    plain = {key: str(v) if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    return json.dumps(plain, default=str).encode() + b"\n"
+
+
+class RowFile:
+    """Appends rows. What a full disk rejects waits in memory, so the file never has a gap."""
+
+    def __init__(self, path: Path, keep_bytes: int | None = None) -> None:
+        """Rows past `keep_bytes` belong to steps that will run again, and are dropped."""
+        self._file = path.open("ab", buffering=0)
+        if keep_bytes is not None and keep_bytes < self._file.tell():
+            self._file.truncate(keep_bytes)
+        self._waiting = bytearray()
+        self.length = path.stat().st_size
+        """In bytes, with the rows that still wait."""
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        line = encode_row(row)
+        self.length += len(line)
+        self._waiting += line
+        self.try_write()
+
+    def try_write(self) -> OSError | None:
+        try:
+            while self._waiting:
+                del self._waiting[: self._file.write(self._waiting)]
+        except OSError as error:
+            return error
+        return None
+
+    def sync(self) -> None:
+        """Flushes what has been written to the disk. Safe on another thread."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        error = self.try_write()
+        self._file.close()
+        if error:
+            raise Failed(f"Cannot write {self._file.name}: {error}. Free some space and type the command again.")

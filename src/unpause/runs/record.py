@@ -1,0 +1,92 @@
+"""run.json: a run's status and one entry for each launch."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Literal
+
+from unpause.errors import Refused
+from unpause.runs.files import write_text
+
+FORMAT = 1
+
+Status = Literal["running", "paused", "finished", "failed", "diverged"]
+Outcome = Literal["running", "paused", "finished", "failed", "diverged", "killed"]
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
+@dataclass
+class Launch:
+    command: list[str] = field(default_factory=list)
+    directory: str = ""
+    """The working directory."""
+    host: str = ""
+    pid: int = 0
+    job: str | None = None
+    """The SLURM job, as scontrol takes it."""
+    started: str = field(default_factory=now)
+    ended: str | None = None
+    first_step: int = 0
+    """The steps already done when this launch began."""
+    last_step: int = 0
+    outcome: Outcome = "running"
+    reason: str = ""
+    """Why it ended: a signal, a request, the error's last line."""
+    resumed: bool = False
+    caveats: list[str] = field(default_factory=list)
+    """Why this launch is not exact. Empty when it is."""
+    changes: list[str] = field(default_factory=list)
+    """Settings that differ from the launch before."""
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+    git: dict[str, Any] | None = None
+    """commit and dirty, when the working directory is in a repository."""
+
+
+@dataclass
+class RunRecord:
+    format: int = FORMAT
+    status: Status = "running"
+    step: int = 0
+    total_steps: int | None = None
+    epoch: int = 0
+    best: dict[str, Any] | None = None
+    """metric, mode, value and step of the best checkpoint, when a metric is monitored."""
+    stages_done: int = 0
+    """How many of the config's stages have finished."""
+    metrics_bytes: int = 0
+    """The length of metrics.jsonl when the last of them finished."""
+    forked_from: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    """Every setting of the newest launch, in the native form."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A hash for each of the user's imported source files."""
+    launches: list[Launch] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> "RunRecord":
+        """Raises Refused for a newer format, ValueError for a damaged file and OSError for a missing one."""
+        stored = json.loads(path.read_bytes())
+        try:
+            if stored["format"] > FORMAT:
+                raise Refused(
+                    f"{path.parent} has format {stored['format']}, and this unpause reads up to format {FORMAT}."
+                    " Upgrade unpause to open it."
+                )
+            launches = [_from_known_keys(Launch, launch) for launch in stored["launches"]]
+            return _from_known_keys(cls, {**stored, "launches": launches})
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} is not a run record") from error
+
+    def write(self, path: Path) -> None:
+        write_text(path, json.dumps(dataclasses.asdict(self), indent=2, default=repr) + "\n")
+
+
+def _from_known_keys(kind: Any, stored: dict[str, Any]) -> Any:
+    # A later release may add keys without a new format.
+    return kind(**{key: value for key, value in stored.items() if key in kind.__dataclass_fields__})
