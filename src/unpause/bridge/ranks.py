@@ -1,0 +1,72 @@
+"""Small messages between the processes of one job."""
+
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+# Deciding when a job hangs is the watchdog's work.
+_NO_TIMEOUT = timedelta(days=30)
+
+
+class Ranks:
+    """Every method is a collective. They run over gloo on the CPU, so they never make a GPU wait."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank = 0 if group is None else dist.get_rank()
+        self.size = 1 if group is None else dist.get_world_size()
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def maximum(self, *values: int) -> list[int]:
+        """Each value's maximum over the ranks."""
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        return tensor.tolist()
+
+    def any(self, condition: bool) -> bool:
+        return bool(self.maximum(condition)[0])
+
+    def wait(self) -> None:
+        self.maximum(0)
+
+    def from_first(self, value: T) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self._group, torch.device("cpu"))
+        return box[0]
+
+    def from_all(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def to_first(self, value: T) -> list[T]:
+        """Every rank's value on the first rank, and an empty list on the others."""
+        values = [value] * self.size if self.is_first else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, 0, self._group)
+        return values
+
+
+_ALONE = Ranks()
+_joined: dict[Any, Ranks] = {}
+
+
+def current_ranks() -> Ranks:
+    """The ranks of this job. The first call after the process group starts is itself a collective."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return _ALONE
+    if dist.group.WORLD not in _joined:
+        _joined.clear()
+        _joined[dist.group.WORLD] = Ranks(dist.new_group(backend="gloo", timeout=_NO_TIMEOUT))
+    return _joined[dist.group.WORLD]

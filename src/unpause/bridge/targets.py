@@ -1,0 +1,1 @@
+"""Objects from config nodes."""
