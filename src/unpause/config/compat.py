@@ -23,8 +23,6 @@ class Compat(Section):
     """Without `checkpoint.monitor`, the model's `monitor` attribute names the metric for the best checkpoint."""
     pass_hparams_to: str | None = None
     """A method of the model to call with its own `hparams`, once it is built."""
-    pass_epoch_to: str | None = None
-    """A method to call with the epoch at the start of each, such as data.train_dataset.shared_epoch.set_value."""
     hydra_runtime: bool = False
     """Answer `HydraConfig.get()` and `get_original_cwd()`, as under `@hydra.main`."""
     optimizer: dict[str, Any] | None = None
@@ -39,6 +37,4 @@ class Compat(Section):
         for key, node in ("optimizer", self.optimizer), ("lr_scheduler", self.lr_scheduler):
             if node is not None and "_target_" not in node:
                 raise ValueError(f"{key} names no class. Add _target_")
-        if self.pass_epoch_to is not None and not self.pass_epoch_to.startswith(("model.", "data.")):
-            raise ValueError(f"pass_epoch_to is {self.pass_epoch_to!r}. Start it with model. or data.")
         return self
