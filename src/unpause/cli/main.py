@@ -2,37 +2,116 @@
 
 import argparse
 import importlib
+import os
 import pkgutil
+import select
+import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NoReturn
 
 from unpause import __version__, terminal
 from unpause.cli import commands
-from unpause.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused
+from unpause.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, did_you_mean
+
+_ORDER = (
+    *("train", "verify", "config", "new", "save", "stop", "submit", "sweep"),
+    *("test", "validate", "predict", "export", "inspect", "ls", "show", "diff", "report", "replay"),
+)
+_DESCRIPTION = """\
+Train PyTorch Lightning models from a config. Stop a run at any moment and type the
+same command again: it ends with the same result, bit for bit."""
+_EPILOG = """\
+examples:
+  unpause train recipe:geoloc               a demo that needs no files and no network
+  unpause train train.yaml model.lr=1e-4    start a run, or continue it
+  unpause verify train.yaml                 check that your model resumes exactly
+  unpause ls                                list the runs
+  unpause COMMAND --help                    the options and examples of one command
+
+exit codes:
+  0   finished
+  1   failed or diverged
+  2   refused before training; nothing stored was changed
+  75  paused with a checkpoint; the same command continues"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+    def error(self, message: str) -> NoReturn:
+        raise Refused(f"{message}{'' if message[-1:] in '.?' else '.'} See `{self.prog} --help`.")
+
+    def refuse_unknown(self, argument: str) -> NoReturn:
+        if not argument.startswith("-"):
+            self.error(f"unexpected argument {argument}")
+        flag = argument.partition("=")[0]
+        if "." in flag:
+            self.error(f"unknown option {flag}. A config key is set as {flag.lstrip('-')}=VALUE")
+        hint = did_you_mean(flag, self._option_string_actions)
+        self.error(f"unknown option {flag}.{hint if 'Did you mean' in hint else ''}")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="unpause")
+    """The whole command line, for help and completion. Running one command does not need the others."""
+    parser = _Parser(prog="unpause", description=_DESCRIPTION, epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"unpause {__version__}")
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", title="commands")
+    for name in _command_names():
+        module = _command(name)
         text = module.__doc__ or ""
-        command = subparsers.add_parser(
-            found.name,
-            help=text.splitlines()[0],
-            description=text,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        _fill(subparsers.add_parser(name, help=text.partition("\n")[0], description=text), name, module)
     return parser
 
 
+def _command_names() -> list[str]:
+    found = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    return sorted(found, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
+
+
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"{commands.__name__}.{name}")
+
+
+def _fill(parser: argparse.ArgumentParser, name: str, module: ModuleType) -> None:
+    module.add_arguments(parser)
+    parser.set_defaults(command=name, run=module.run)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    name, *rest = argv or ["--help"]
+    if name == "help":
+        return _parse([*rest[:1], "--help"])
+    if name in ("-h", "--help", "--version"):
+        return build_parser().parse_args([name])
+    if name not in _command_names():
+        raise Refused(f"{name} is not a command.{_instead_of(name)} See `unpause --help`.")
+
+    module = _command(name)
+    parser = _Parser(prog=f"unpause {name}", description=module.__doc__)
+    _fill(parser, name, module)
+    arguments = argparse.Namespace(argv=argv)
+    if "--" in rest and parser.get_default("after_dashes") is not None:
+        rest, arguments.after_dashes = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
+    arguments, unknown = parser.parse_known_intermixed_args(rest, arguments)
+    if unknown:
+        parser.refuse_unknown(unknown[0])
+    return arguments
+
+
+def _instead_of(word: str) -> str:
+    if word in ("fit", "run", "resume") or word.endswith((".yaml", ".yml")) or word.startswith(("recipe:", "preset:")):
+        return " To start or continue a run, use `unpause train CONFIG`."
+    if word.startswith("-"):
+        return did_you_mean(word, ["--help", "--version"]) if "ver" in word else " Options come after the command."
+    return did_you_mean(word, _command_names())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
-    arguments.argv = list(sys.argv[1:] if argv is None else argv)
     try:
+        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(arguments.run(arguments))
     except Refused as refusal:
         terminal.error(str(refusal))
@@ -43,4 +122,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
-    sys.exit(main())
+    try:
+        try:
+            sys.exit(main())
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        if not _reader_has_gone():
+            raise  # One of the user's own pipes.
+        # Python flushes once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def _reader_has_gone() -> bool:
+    """As after `unpause ls | head`."""
+    poll = select.poll()
+    poll.register(sys.stdout, 0)  # Errors are reported whatever is asked for.
+    return bool(poll.poll(0))

@@ -10,6 +10,13 @@ if TYPE_CHECKING:
     from unpause.config.schema import Config
 
 
+def origin_of(origins: Mapping[str, str], key: str) -> str:
+    """The origin of the key, or of the nearest section that holds it."""
+    while key and key not in origins:
+        key = key.rpartition(".")[0]
+    return origins.get(key, "config")
+
+
 @dataclass(frozen=True)
 class LoadedConfig:
     config: Config
@@ -23,10 +30,7 @@ class LoadedConfig:
     """Lines to show at launch: what was mapped, what no longer does anything."""
 
     def where(self, key: str) -> str:
-        """The origin of the key, or of the nearest section that holds it."""
-        while key and key not in self.origins:
-            key = key.rpartition(".")[0]
-        return self.origins.get(key, "config")
+        return origin_of(self.origins, key)
 
 
 @dataclass(frozen=True)

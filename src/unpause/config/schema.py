@@ -5,7 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from unpause.config.compat import Compat
 from unpause.config.init import Init
+from unpause.config.interpolation import RUN_DIR as RUN_DIR
 from unpause.config.section import Section
 from unpause.config.toolkit import Ema, Guard, Media
 from unpause.config.values import parse_seconds
@@ -14,9 +16,6 @@ Node = dict[str, Any]
 """A mapping that names an object to build with `_target_`."""
 
 Stage = Literal["fit", "validate", "test"]
-
-RUN_DIR = "${run:dir}"
-"""Stands for the run folder in any string. It is filled in when objects are built, so a folder can move."""
 
 
 class Cadence(NamedTuple):
@@ -104,10 +103,17 @@ class Config(Section):
     torch: Torch = Field(default_factory=Torch)
     post_init: str | None = None
     """A method to call, after construction, on every submodule that has it."""
-    compat: dict[str, Any] = Field(default_factory=dict)
+    compat: Compat = Field(default_factory=Compat)
     """What code written for an older script needs."""
     import_path: list[str] = Field(default_factory=list)
     vars: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("stages")
+    @classmethod
+    def _fits_at_most_once(cls, stages: list[Stage]) -> list[Stage]:
+        if stages.count("fit") > 1:
+            raise ValueError("fit may appear only once. To train for longer, raise trainer.max_steps or max_epochs")
+        return stages
 
     def plain(self) -> dict[str, Any]:
         """Every setting, defaults included, as it is spelt in a file."""
