@@ -1,0 +1,122 @@
+"""Which settings make a run what it is, and how two configs differ in them."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unpause.config.keys import flatten
+
+Settings = dict[str, Any]
+"""Values by dotted key."""
+
+_WITHOUT_EFFECT = (
+    "checkpoint.*",
+    "loggers*",
+    "media*",
+    "vars.*",  # a variable counts where it is used
+    "import_path",  # the code counts, wherever it lies
+    "guard.timeout",
+    "trainer.enable_*",
+    "trainer.logger",
+    "trainer.profiler*",
+    "trainer.detect_anomaly",
+    "*.num_workers",
+)
+LIMITS = ("trainer.max_steps", "trainer.max_epochs")
+LAYOUT = ("trainer.devices", "trainer.num_nodes", "trainer.accumulate_grad_batches", "trainer.accelerator")
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "(not set)"
+
+
+UNSET = _Unset()
+
+
+class Difference(NamedTuple):
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.before!r} -> {self.now!r}"
+
+    @property
+    def raises_limit(self) -> bool:
+        return self.key in LIMITS and _as_limit(self.now) >= _as_limit(self.before)
+
+    @property
+    def is_layout(self) -> bool:
+        """Whether it only says how the work is spread over devices."""
+        return self.key in LAYOUT or self.key.startswith("trainer.strategy")
+
+    @property
+    def is_batch_size(self) -> bool:
+        return self.key.endswith(".batch_size")
+
+    @property
+    def is_path(self) -> bool:
+        return all(isinstance(value, str) for value in self[1:]) and any(os.sep in value for value in self[1:])
+
+
+def result_settings(config: Mapping[str, Any]) -> Settings:
+    """The settings that can change the result. Paths under the working directory become relative."""
+    quiet = [f"callbacks.{name}.*" for name, node in (config.get("callbacks") or {}).items() if _only_reports(node)]
+    settings = {
+        key: _relative(value)
+        for key, value in flatten(config).items()
+        if not any(fnmatchcase(key, pattern) for pattern in (*_WITHOUT_EFFECT, *quiet))
+    }
+    checkpoint = config.get("checkpoint") or {}
+    if checkpoint.get("monitor") and "test" in config["stages"] and config.get("test_on") == "best":
+        settings |= {f"checkpoint.{key}": checkpoint[key] for key in ("monitor", "mode")}
+    return settings
+
+
+def differences(before: Settings, now: Settings) -> list[Difference]:
+    found = (Difference(key, before.get(key, UNSET), now.get(key, UNSET)) for key in sorted({*before, *now}))
+    return [d for d in found if _spelling(d.before) != _spelling(d.now) and not _is_default_either_way(d)]
+
+
+def short_hash(settings: Settings) -> str:
+    return hashlib.sha256(_spelling(settings).encode()).hexdigest()[:8]
+
+
+def portable_name(text: str) -> str:
+    return re.sub(r"[^\w.+=-]+", "-", text).strip("-.") or "run"
+
+
+def _spelling(value: Any) -> str:
+    # Through JSON, so that NaN equals itself and 1 differs from 1.0, as it does for limit_train_batches.
+    return json.dumps(value, sort_keys=True, default=repr)
+
+
+def _is_default_either_way(difference: Difference) -> bool:
+    # A section that is off shows as one null; switched on, it shows as its keys.
+    return "." not in difference.key and {repr(difference.before), repr(difference.now)} == {"None", repr(UNSET)}
+
+
+def _only_reports(node: Mapping[str, Any]) -> bool:
+    return str(node.get("_target_", "")).endswith(("ProgressBar", "ModelSummary"))
+
+
+def _relative(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_relative(item) for item in value]
+    if isinstance(value, str) and value.startswith(("./", os.sep)):
+        here = Path.cwd()
+        path = here / value
+        if path.is_relative_to(here) and here != here.parent:
+            return path.relative_to(here).as_posix() + "/" * value.endswith("/")
+    return value
+
+
+def _as_limit(value: Any) -> float:
+    return value if isinstance(value, int) and value >= 0 else math.inf

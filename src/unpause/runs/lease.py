@@ -1,0 +1,108 @@
+"""One process holds a run folder at a time. The hold is a file with a heartbeat, so it needs no file locks."""
+
+import contextlib
+import socket
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+from unpause import terminal
+from unpause.errors import Failed, Refused
+from unpause.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from filelock import SoftFileLease
+
+# Every release must use the same duration: filelock refuses a contender that disagrees with the holder.
+LEASE_SECONDS = 30.0
+HEARTBEAT_SECONDS = 2.0
+
+
+class Holder(NamedTuple):
+    host: str
+    pid: int
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+
+class LeaseLost(Failed):
+    """Another launch may be writing to the folder now, so this one must not."""
+
+
+def holder(folder: RunFolder) -> Holder | None:
+    """Who holds the folder. A holder that died on another host counts until its lease runs out."""
+    beat = _last_heartbeat(folder)
+    if beat is None or (owner := _lease(folder).owner) is None:
+        return None
+    if owner.hostname == socket.gethostname() and not _is_alive(owner.pid):
+        return None
+    return Holder(owner.hostname, owner.pid) if time.time() - beat < LEASE_SECONDS else None
+
+
+class Hold:
+    def __init__(self, folder: RunFolder) -> None:
+        """Takes the folder. Refuses as soon as its holder is seen to be alive, and waits out a silent one."""
+        from filelock import Timeout
+
+        self._folder = folder
+        self._lease = _lease(folder)
+        first_beat, started, told = _last_heartbeat(folder), time.monotonic(), False
+        while True:
+            with contextlib.suppress(Timeout):
+                self._lease.acquire(timeout=0.2)
+                return
+            waited = time.monotonic() - started
+            owner = self._lease.owner
+            who = Holder(owner.hostname, owner.pid) if owner else "another process"
+            if _last_heartbeat(folder) not in (first_beat, None) or waited > 2 * LEASE_SECONDS:
+                raise Refused(
+                    f"{folder} is in use by {who}. Pause that launch with `unpause stop {folder}`,"
+                    " or choose another folder with --run-dir."
+                )
+            if waited > 2 * HEARTBEAT_SECONDS and not told:
+                terminal.say(f"{folder} was held by {who}, which is silent. Waiting for its lease to run out.")
+                told = True
+
+    def is_held(self) -> bool:
+        """Reads the file, because the heartbeat notices a loss only some seconds later."""
+        owner = self._lease.owner
+        return owner is not None and owner.token == self._lease.token
+
+    def confirm(self) -> None:
+        if not self.is_held():
+            raise LeaseLost(
+                f"This launch lost its hold on {self._folder}: another launch took it over, or it was moved."
+                " Nothing more was written to it."
+            )
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            self._lease.release(force=True)
+
+
+def _lease(folder: RunFolder) -> "SoftFileLease":
+    from filelock import SoftFileLease  # as slow to import as all the rest of `ls`
+
+    return SoftFileLease(
+        folder.lease, lease_duration=LEASE_SECONDS, heartbeat_interval=HEARTBEAT_SECONDS, thread_local=False
+    )
+
+
+def _last_heartbeat(folder: RunFolder) -> float | None:
+    try:
+        # Opening the file makes NFS fetch its times anew.
+        with folder.lease.open("rb"):
+            return folder.lease.stat().st_mtime
+    except OSError:
+        return None
+
+
+def _is_alive(pid: int) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return True

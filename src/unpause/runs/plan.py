@@ -1,0 +1,111 @@
+"""What a launch does with a folder, decided from what the folder holds and from nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from unpause.errors import Refused
+from unpause.runs.identity import Difference, Settings, differences
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier launches committed."""
+
+    settings: Settings | None
+    """None for a checkpoint that another program wrote."""
+    checkpoint: Path | None
+    """The newest good save point."""
+    step: int = 0
+    stages_done: int = 0
+    diverged: bool = False
+    edited: Sequence[str] = ()
+    """The user's source files that have changed since."""
+
+
+@dataclass(frozen=True)
+class Start:
+    pass
+
+
+@dataclass(frozen=True)
+class Resume:
+    checkpoint: Path | None
+    """None when only stages without training are left."""
+    step: int
+    stages_done: int
+    changes: Sequence[Difference] = ()
+    caveats: Sequence[str] = ()
+    """Why it is not exact, as far as that shows before anything is built."""
+
+
+@dataclass(frozen=True)
+class Done:
+    edited: Sequence[str] = ()
+
+
+Plan = Start | Resume | Done
+
+
+def plan(now: Settings, past: Past | None, folder: str, allow_change: bool = False) -> Plan:
+    """Raises Refused. Whether other devices keep the global batch is judged later, on the built loaders."""
+    if past is None:
+        return Start()
+    stages = now["stages"]
+    before_fit = stages.index("fit") if "fit" in stages else 0
+    if past.settings is None:
+        return Resume(past.checkpoint, past.step, before_fit, caveats=["another program wrote this checkpoint"])
+
+    changes = differences(past.settings, now)
+    limits = [change for change in changes if change.raises_limit]
+    # A setting such as `total_steps: ${trainer.max_steps}` moves with the limit.
+    followers = [change for change in changes if change not in limits and change[1:] in [d[1:] for d in limits]]
+    relaid = any(change.is_layout for change in changes)
+    layout = [change for change in changes if change.is_layout or (relaid and change.is_batch_size)]
+    others = [change for change in changes if change not in [*limits, *followers, *layout]]
+    if others and not allow_change:
+        raise changed_config(folder, others)
+    if past.diverged and not (others or past.edited):
+        raise Refused(
+            f"{folder} diverged after its checkpoint at step {past.step}, and would do so again. Change a setting,"
+            " such as the learning rate, and add --allow-change; or fix the code; or fork from an older checkpoint"
+            f" with -r {folder}/checkpoints/step-N.ckpt; or start over with --fresh."
+        )
+
+    trained = past.stages_done > before_fit
+    _check_effect(others, past, now, folder, trained=trained and not limits)
+    stages_done = before_fit if limits and past.checkpoint else past.stages_done
+    if stages_done >= len(stages):
+        return Done(past.edited)
+    caveats = [f"{change.key} follows the limit" for change in followers]
+    caveats += [f"changed {change}" for change in others if change.key != "stages"]
+    if past.edited:
+        caveats.append(f"the code changed: {', '.join(past.edited)}")
+    return Resume(past.checkpoint, past.step, stages_done, changes, caveats)
+
+
+def changed_config(folder: str, changes: Sequence[object]) -> Refused:
+    listed = "".join(f"\n  {change}" for change in changes)
+    return Refused(
+        f"{folder} was started with other settings:{listed}\nAdd --allow-change to continue it with the new ones,"
+        " --fresh to start it over, or choose another folder."
+    )
+
+
+def without_effect(what: str, folder: str) -> Refused:
+    return Refused(
+        f"{what}, so the change cannot take effect in {folder}. To begin a new run from this one's weights,"
+        f" choose another folder and add init.from={folder}"
+    )
+
+
+def _check_effect(changes: Sequence[Difference], past: Past, now: Settings, folder: str, trained: bool) -> None:
+    for change in changes:
+        if change.key == "stages":
+            kept = max(past.stages_done, change.before.index("fit") + 1 if "fit" in change.before else 0)
+            if change.before[:kept] != now["stages"][:kept]:
+                raise without_effect(f"The stages {change.before[:kept]} have already begun", folder)
+        elif change.key == "seed" or change.key.startswith("init"):
+            raise without_effect(f"{change.key} decides the starting weights, and the run has its own by now", folder)
+        elif trained and past.stages_done >= len(now["stages"]):
+            raise without_effect(f"The run has finished and {change.key} does not raise its limit", folder)

@@ -1,0 +1,96 @@
+"""The code, the libraries and the commit that a launch runs with."""
+
+import hashlib
+import importlib.metadata
+import platform
+import site
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from unpause import __version__
+
+_LIBRARIES = ("torch", "pytorch-lightning", "lightning", "torchmetrics", "numpy")
+_OWN_PACKAGES = {"torch", "pytorch_lightning", "lightning", "torchmetrics", "numpy", "unpause"}
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "unpause": __version__}
+    for name in _LIBRARIES:
+        if name.replace("-", "_") in sys.modules:
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def git_state() -> dict[str, Any] | None:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        lines = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    commit = next(line.split()[2].decode() for line in lines if line.startswith(b"# branch.oid"))
+    return {"commit": commit, "dirty": any(not line.startswith(b"#") for line in lines)}
+
+
+class SourceHashes:
+    """A hash of each imported file of the user's, taken when it is first seen, so that later edits do not count."""
+
+    def __init__(self, targets: Iterable[str]) -> None:
+        """The packages of the targets count as the user's even where they are installed."""
+        self._packages = {target.partition(".")[0] for target in targets} - _OWN_PACKAGES
+        paths = sysconfig.get_paths()
+        installed = [paths["stdlib"], paths["purelib"], paths["platlib"], paths["scripts"], *site.getsitepackages()]
+        self._installed = tuple(str(Path(path)) + "/" for path in [*installed, site.getusersitepackages()])
+        self._seen: set[str] = set()
+        self._hashes: dict[str, str] = {}
+
+    def current(self) -> dict[str, str]:
+        """By file name as seen from the import path, so that a moved checkout is no change."""
+        for name in sys.modules.keys() - self._seen:
+            self._seen.add(name)
+            module = sys.modules.get(name)
+            # Through vars: lazy modules answer every getattr by importing something.
+            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            if isinstance(file, str) and file.endswith(".py") and self._is_users(name, file):
+                path = Path(file)
+                depth = name.count(".") + 1 + (path.name == "__init__.py")
+                key = "/".join(path.parts[-depth:])
+                if _find(key) is None:  # loaded from outside the import path
+                    key = str(path.absolute())
+                if (digest := _hash(path)) is not None:
+                    self._hashes.setdefault(key, digest)
+        return dict(sorted(self._hashes.items()))
+
+    def _is_users(self, name: str, file: str) -> bool:
+        package = name.partition(".")[0]
+        if package in self._packages or name.startswith("unpause.recipes."):
+            return True
+        if package in _OWN_PACKAGES or Path(file).is_relative_to(Path(__file__).parents[1]):
+            return False
+        # Generated modules, such as torch's own, live in a temporary folder of a new name at each launch.
+        return not (file.startswith(self._installed) or "-packages" in file or name.startswith("_remote_module"))
+
+
+def edited_files(hashes: Mapping[str, str]) -> list[str]:
+    """The files that no longer have their hash. Imports none of them."""
+    return [name for name, digest in hashes.items() if (path := _find(name)) is None or _hash(path) != digest]
+
+
+def _find(name: str) -> Path | None:
+    roots = [*sys.path, str(Path(__file__).parents[2])]
+    package, _, rest = name.partition("/")
+    # An editable install may serve a package from outside the import path.
+    served = getattr(sys.modules.get(package), "__path__", ()) if rest else ()
+    candidates = [*(Path(path, rest) for path in served), *(Path(root, name) for root in roots)]
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _hash(path: Path) -> str | None:
+    try:
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+    except OSError:
+        return None

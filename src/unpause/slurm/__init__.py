@@ -1,0 +1,1 @@
+"""Batch scripts, the job's environment, requeue. Loads without torch."""
