@@ -1,0 +1,54 @@
+"""From what the user typed to a path on disk."""
+
+import re
+from pathlib import Path
+
+from unpause.config.init import Init, Source
+from unpause.errors import Refused, did_you_mean
+from unpause.runs.folder import RunFolder, runs_root
+from unpause.weights import hub
+
+
+def locate(text: str, checkpoint: str | int | None = None) -> Path:
+    """A weights file or folder, given by its path, as a run, or by its address on the Hub."""
+    if (path := _find(text, checkpoint)) is None:
+        raise Refused(f"{text} does not exist.{_hint(text)}")
+    return path
+
+
+def first_existing(init: Init) -> tuple[Source, Path]:
+    candidates = init.candidates()
+    for source in candidates:
+        if path := _find(source.path, source.checkpoint):
+            return source, path
+    if len(candidates) == 1:
+        raise Refused(f"init.from: {candidates[0].path} does not exist.{_hint(candidates[0].path)}")
+    listed = ", ".join(source.path for source in candidates)
+    raise Refused(f"init.from: none of {listed} exists. Name a file with init.from=FILE, or start afresh: init=null")
+
+
+def _find(text: str, checkpoint: str | int | None) -> Path | None:
+    if text.startswith("hf://"):
+        path = hub.download(text)
+    elif re.match(r"[A-Za-z][\w+.-]+://", text):
+        raise Refused(f"{text} is a URL. Download it and give the path; of addresses, only hf:// is fetched.")
+    else:
+        given = Path(text).expanduser()
+        for folder in map(RunFolder, [given] if given.exists() else [runs_root() / text]):
+            if folder.record.is_file() or folder.resolved.is_file():
+                from unpause.runs.choose import choose_checkpoint
+
+                return choose_checkpoint(folder, "last" if checkpoint is None else str(checkpoint))
+        path = given if given.exists() else None
+    if path is not None and checkpoint is not None:
+        raise Refused(f"{text} is not a run, so it has no checkpoint {checkpoint!r} to choose. Leave that setting out.")
+    return path
+
+
+def _hint(text: str) -> str:
+    if text.startswith("hf://"):
+        return " Check the name; a private model also needs HF_TOKEN, and an unusual file name hf://OWNER/MODEL/FILE."
+    path = Path(text).expanduser()
+    siblings = [str(other) for other in path.parent.glob("*")] if path.parent.is_dir() else []
+    nearest = did_you_mean(str(path), [name for name in siblings if Path(name).suffix == path.suffix])
+    return nearest if nearest.startswith(" Did") else " Give a weights file, a run or hf://OWNER/MODEL."

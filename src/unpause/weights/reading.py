@@ -1,0 +1,124 @@
+"""Tensors from a weights file, without running any code that it holds."""
+
+import pickle
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from unpause import terminal
+from unpause.errors import Refused, did_you_mean
+from unpause.weights import shards
+from unpause.weights.unpickling import load_tensors_only
+
+Weights = dict[str, Any]
+"""Tensors by name, and whatever modules keep as `_extra_state`."""
+
+EMA_ENTRY = "ema_state_dict"
+_USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "module")
+
+
+def read_weights(path: Path, entry: str | None = None, ema: bool = False, allow_pickle: bool = False) -> Weights:
+    entries = read_entries(path, allow_pickle)
+    weights = entries[_choose_entry(path, entries, entry)]
+    if not ema:
+        return weights
+    if EMA_ENTRY not in entries:
+        raise Refused(f"{path} holds no averaged weights: it was not trained with the `ema` section. Use its raw ones.")
+    return weights | entries[EMA_ENTRY]
+
+
+def read_entries(path: Path, allow_pickle: bool = False) -> dict[str, Weights]:
+    """Each mapping of tensors in the file, by its dotted place there. The file's top level is named ''."""
+    content, is_whole = _read(path, allow_pickle)
+    entries: dict[str, Weights] = {}
+
+    def visit(place: tuple[str, ...], value: Any) -> None:
+        if isinstance(value, torch.nn.Module):
+            value = value.state_dict()
+        if not isinstance(value, Mapping):
+            return
+        named = {key: item for key, item in value.items() if isinstance(key, str)}
+        tensors = {key: item.detach() for key, item in named.items() if isinstance(item, torch.Tensor)}
+        extra = {key: item for key, item in named.items() if key.endswith("_extra_state")}
+        if tensors:
+            entries[".".join(place)] = (extra if is_whole else {}) | tensors
+        for key, item in named.items():
+            if len(place) < 2 and key not in extra:
+                visit((*place, key), item)
+
+    visit((), content)
+    if not entries:
+        advice = "" if is_whole else " If it is a pickled model and you trust it, set init.allow_pickle=true."
+        raise Refused(f"{path} holds no named tensors that can be read.{advice}")
+    return entries
+
+
+def usual_entry(entries: Mapping[str, Weights]) -> str | None:
+    """The entry that holds the model, if that is plain to see."""
+    return next(
+        (name for name in _USUAL_ENTRIES if name in entries), next(iter(entries)) if len(entries) == 1 else None
+    )
+
+
+def _choose_entry(path: Path, entries: Mapping[str, Weights], entry: str | None) -> str:
+    chosen = usual_entry(entries) if entry is None else entry
+    if chosen is None:
+        listed = terminal.name_some([repr(name) for name in entries], 8)
+        raise Refused(f"{path} holds several sets of weights: {listed}. Choose one with init.entry=NAME.")
+    if chosen not in entries:
+        raise Refused(f"{path} has no entry {entry!r} that holds tensors.{did_you_mean(chosen, entries)}")
+    return chosen
+
+
+def _read(path: Path, allow_pickle: bool) -> tuple[Any, bool]:
+    """The content, and whether all of it could be read."""
+    try:
+        if path.is_dir():
+            return _read_folder(path, allow_pickle)
+        if path.name.endswith(shards.INDEX_SUFFIX):
+            parts = [read_weights(path.with_name(name), allow_pickle=allow_pickle) for name in shards.shard_names(path)]
+            return {key: tensor for part in parts for key, tensor in part.items()}, True
+        with path.open("rb") as file:
+            head = file.read(64)
+        if head.startswith(b"version https://git-lfs"):
+            raise Refused(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
+        if head[8:9] == b"{" or path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path), True
+        return _read_pickled(path, allow_pickle)
+    except Refused:
+        raise
+    except Exception as error:  # A damaged file can make a reader raise nearly anything.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        raise Refused(f"{path} cannot be read as weights ({cause}). Is it whole, and a weights file?") from None
+
+
+def _read_folder(folder: Path, allow_pickle: bool) -> tuple[Any, bool]:
+    if shards.is_distributed(folder):
+        # Lightning keeps whatever is not sharded in meta.pt.
+        rest, is_whole = _read(folder / "meta.pt", allow_pickle) if (folder / "meta.pt").is_file() else ({}, True)
+        return {**rest, **shards.read_distributed(folder)}, is_whole
+    usual = [folder / name for name in shards.USUAL_FILES if (folder / name).is_file()]
+    found = usual[:1] or sorted(folder.glob(f"*{shards.INDEX_SUFFIX}")) or sorted(folder.glob("*.safetensors"))
+    if len(found) == 1:
+        return _read(found[0], allow_pickle)
+    if (folder / "zero_to_fp32.py").is_file():
+        raise Refused(
+            f"{folder} is a DeepSpeed checkpoint. Merge it with the zero_to_fp32.py inside, and give the result."
+        )
+    raise Refused(f"{folder} is not a run, and holds no model.safetensors or index of shards. Name a file in it.")
+
+
+def _read_pickled(path: Path, allow_pickle: bool) -> tuple[Any, bool]:
+    # Mapping leaves the optimizer's state, often most of a checkpoint, on disk.
+    mmap = zipfile.is_zipfile(path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected pickle protocol|'torch.load' received|Couldn't retrieve source")
+        try:
+            return torch.load(path, map_location="cpu", weights_only=not allow_pickle, mmap=mmap), True
+        except pickle.UnpicklingError:
+            return load_tensors_only(path, mmap), False

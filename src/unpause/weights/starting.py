@@ -1,0 +1,115 @@
+"""The `init` section at work: loading the weights that a run starts from, and freezing."""
+
+import pkgutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from unpause import terminal
+from unpause.config.init import Init, Source
+from unpause.errors import Refused, did_you_mean
+from unpause.weights import names
+from unpause.weights.fitting import Fitted, fit_weights
+from unpause.weights.locating import first_existing
+from unpause.weights.reading import Weights, read_weights
+
+_ALWAYS_SHOWN = ("loaded", "renamed", "missing", "unexpected")
+
+
+def check_init(init: Init) -> None:
+    """Refuses a missing file. One on the Hub is downloaded."""
+    if init.sources:
+        first_existing(init)
+
+
+def apply_init(model: nn.Module, init: Init, load: bool) -> list[str]:
+    """Loads and freezes, and returns lines that say what was done. Without `load` no file is needed."""
+    lines = load_source(model, *first_existing(init)) if load and init.sources else []
+    return lines + _freeze(model, init)
+
+
+def load_source(model: nn.Module, source: Source, path: Path) -> list[str]:
+    weights = names.strip_wrappers(read_weights(path, source.entry, source.ema, source.allow_pickle))
+    if source.transform:
+        weights = _transform(source.transform, weights, model)
+    if source.rebuild_ema and not callable(getattr(model, source.rebuild_ema, None)):
+        hint = did_you_mean(source.rebuild_ema, [name for name in dir(type(model)) if "ema" in name.lower()])
+        raise Refused(f"init.rebuild_ema: {type(model).__name__} has no method {source.rebuild_ema}.{hint}")
+
+    state = model.state_dict(keep_vars=True)
+    fitted = fit_weights(weights, state, source)
+    model.load_state_dict(fitted.weights, strict=False)
+
+    # A tied weight is often stored under only one of its names.
+    reached = {id(state[key]) for key in fitted.weights}
+    absent = [key for key in state if id(state[key]) not in reached]
+    rebuilt = _rebuild_ema(model, source, fitted, absent)
+    explained = {*rebuilt, *(note.partition(" ")[0] for note in fitted.events["skipped"])}
+    events = {
+        "loaded": [key for key in state if id(state[key]) in reached],
+        **fitted.events,
+        "EMA rebuilt": rebuilt,
+        "missing": [key for key in absent if key not in explained],
+    }
+    shown = source.path if source.path.startswith("hf://") else _short(path)
+    return [f"Starting from {'the averaged weights of ' if source.ema else ''}{shown}", *_table(events, len(state))]
+
+
+def _transform(name: str, weights: Weights, model: nn.Module) -> Weights:
+    try:
+        function = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise Refused(f"init.transform: {name} cannot be imported ({error}). Write it as module.function.") from None
+    result = function(weights, model)
+    if not isinstance(result, Mapping):
+        raise Refused(f"init.transform: {name} must return the weights as a mapping, not {type(result).__name__}.")
+    return dict(result)
+
+
+def _rebuild_ema(model: nn.Module, source: Source, fitted: Fitted, absent: list[str]) -> list[str]:
+    """Starts the model's own average at the loaded weights where the file had none. Returns the keys so set."""
+    if source.rebuild_ema:
+        averages = source.ema_twins.values()
+        lacking = [key for key in absent if any(names.matches(average, key) for average in averages)]
+        if lacking or (absent and not averages):
+            getattr(model, source.rebuild_ema)()
+        return lacking
+    state, lacks = model.state_dict(), set(absent)
+    copies = {twin: state[key] for key, twin in fitted.twins.items() if twin in lacks}
+    if copies:
+        model.load_state_dict(copies, strict=False)
+    return list(copies)
+
+
+def _table(events: Mapping[str, list[str]], total: int) -> list[str]:
+    shown = {kind: keys for kind, keys in events.items() if keys or kind in _ALWAYS_SHOWN}
+    width = max(map(len, shown))
+    lines = []
+    for kind, keys in shown.items():
+        examples = terminal.name_some(keys, 2 if any(" " in key for key in keys) else 3)
+        detail = f"of the model's {total} tensors" if kind == "loaded" else examples
+        lines.append(f"  {kind:<{width}} {len(keys):>5}  {detail}".rstrip())
+    return lines
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def _freeze(model: nn.Module, init: Init) -> list[str]:
+    if not (init.freeze or init.unfreeze):
+        return []
+    named = dict(model.named_parameters(remove_duplicate=False))
+    trains: dict[torch.Tensor, bool] = {parameter: parameter.requires_grad for parameter in named.values()}
+    for rule, patterns, value in ("init.freeze", init.freeze, False), ("init.unfreeze", init.unfreeze, True):
+        for pattern in patterns:
+            trains |= {named[key]: value for key in names.select(pattern, named, rule, "the model's parameters")}
+    if not any(trains.values()):
+        raise Refused("init.freeze leaves no parameter to train. Narrow it, or name exceptions in init.unfreeze.")
+    for parameter, value in trains.items():
+        parameter.requires_grad = value
+    sizes = {parameter: parameter.numel() for parameter in trains if not nn.parameter.is_lazy(parameter)}
+    frozen = sum(size for parameter, size in sizes.items() if not trains[parameter])
+    return [f"Frozen: {terminal.format_count(frozen)} of {terminal.format_count(sum(sizes.values()))} parameters"]
