@@ -1,0 +1,43 @@
+"""What is done to the built objects before any stage runs."""
+
+import sys
+from typing import Any
+
+from unpause.compat.inspecting import lightning_base
+from unpause.compat.notices import anything_announced
+from unpause.compat.old_code import shim_old_code
+from unpause.compat.old_trainer import allow_distributed_sampler_alone, restore_attributes
+from unpause.compat.patching import in_patch_scope
+from unpause.config.compat import Compat
+from unpause.config.schema import Config
+
+
+def adapt(model: Any, data: Any, trainer: Any, config: Config) -> None:
+    own = type(model)
+    is_foreign = config.compat != Compat()
+    shim_old_code(model, data, trainer)
+    if is_foreign or type(model) is not own or anything_announced():
+        from unpause.compat.old_logging import log_as_before
+
+        log_as_before(model)
+    if in_patch_scope():
+        restore_attributes(trainer)
+        if trainer.world_size == 1:
+            allow_distributed_sampler_alone()
+    if hasattr(data, "move_under"):
+        data.move_under(sys.modules[lightning_base(model).__module__.removesuffix(".core.module")].LightningDataModule)
+    if config.compat.hydra_runtime:
+        from unpause.compat.hydra_runtime import set_output_dir
+
+        set_output_dir(str(trainer.default_root_dir))
+    if is_foreign:
+        from unpause.compat.provided import provide
+
+        provide(model, data, trainer, config)
+
+
+def with_model_monitor(config: Config, model: Any) -> Config:
+    monitor = getattr(model, "monitor", None) if config.compat.model_monitor else None
+    if config.checkpoint.monitor is not None or not isinstance(monitor, str):
+        return config
+    return config.model_copy(update={"checkpoint": config.checkpoint.model_copy(update={"monitor": monitor})})

@@ -1,0 +1,73 @@
+"""`training_epoch_end(outputs)` and its twins for validation and test."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from lightning_utilities import apply_to_collection
+from pytorch_lightning import Callback
+from torch import Tensor
+
+from unpause.compat.old_logging import log_returned
+from unpause.compat.patching import override
+
+
+class EpochOutputs(Callback):
+    """Gathers what the steps return, and hands it to the hooks before any other callback sees the epoch end.
+
+    The training outputs are a plain attribute of the model, so that every rank's are saved with a checkpoint.
+    """
+
+    def __init__(self, model: Any, hooks: dict[str, Callable[..., Any]], keep_training: bool) -> None:
+        self._hooks = hooks
+        self._keep_training = keep_training
+        self._evaluated: dict[int, list[Any]] = defaultdict(list)
+        model.training_epoch_outputs = []
+        self._in_stage = False
+        override(model, {hook: self._hidden_between_stages(function) for hook, function in hooks.items()})
+
+    def _hidden_between_stages(self, function: Callable[..., Any]) -> property:
+        """Before each stage Lightning refuses a model that has such a hook. Within one, the hooks call each other."""
+        return property(lambda model: function.__get__(model) if self._in_stage else None)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._in_stage = True
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._in_stage = False
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        pl_module.training_epoch_outputs = []
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._keep_training and (isinstance(outputs, Tensor) or outputs):
+            pl_module.training_epoch_outputs.append(_detached(getattr(outputs, "each", outputs)))
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._call("training_epoch_end", pl_module, pl_module.training_epoch_outputs)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if ("test_epoch_end" if trainer.testing else "validation_epoch_end") in self._hooks:
+            gathered = self._evaluated[dataloader_idx]
+            if outputs is not None:
+                gathered.append(_detached(outputs))
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        by_loader = [self._evaluated[index] for index in range(max(self._evaluated, default=0) + 1)]
+        self._evaluated.clear()
+        hook = "test_epoch_end" if trainer.testing else "validation_epoch_end"
+        self._call(hook, pl_module, by_loader if len(by_loader) > 1 else by_loader[0])
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _call(self, hook: str, model: Any, outputs: list[Any]) -> None:
+        if hook in self._hooks:
+            log_returned(model, self._hooks[hook](model, outputs))
+
+
+def _detached(outputs: Any) -> Any:
+    return apply_to_collection(outputs, Tensor, Tensor.detach)

@@ -1,0 +1,83 @@
+"""Continuing a run that another launcher began, in a new folder. Its own files are only read."""
+
+import dataclasses
+import os
+import pickle
+import shutil
+import zipfile
+from pathlib import Path
+
+from unpause.config.old_runs import old_checkpoint, old_run_folder
+from unpause.config.request import Destination, Request
+from unpause.errors import Refused
+from unpause.runs.files import partial_path
+from unpause.runs.folder import RunFolder, local_path
+from unpause.runs.identity import portable_name, short_hash
+from unpause.runs.lease import holder
+from unpause.runs.locate import locate
+
+
+def continue_foreign(request: Request) -> Request:
+    """The request for the folder that takes over. The same command finds that folder again."""
+    resume = request.destination.resume
+    assert resume is not None
+    folder = _successor(request.destination, resume)
+    if request.fresh:
+        raise Refused(
+            f"--fresh would discard {resume}. Leave out -r to start anew, or remove {folder} to go back to it."
+        )
+    notes = request.loaded.notes
+    if not folder.step_checkpoints() and not folder.final.exists() and holder(folder) is None:
+        checkpoint = old_checkpoint(resume)
+        _adopt(checkpoint, folder.step_checkpoint(_step_of(checkpoint)))
+        notes = (*notes, f"Continuing {os.path.relpath(checkpoint)} in {folder}. The old run's files stay as they are.")
+    loaded = dataclasses.replace(request.loaded, notes=notes)
+    return dataclasses.replace(request, loaded=loaded, destination=Destination(run_dir=str(folder.path)))
+
+
+def _successor(destination: Destination, resume: str) -> RunFolder:
+    source, old = local_path(resume), old_run_folder(resume)
+    if destination.run_dir is None and destination.name is None:
+        name = f"{portable_name(old.name)}-continued-{short_hash({'from': os.path.relpath(source)})}"
+        destination = dataclasses.replace(destination, name=name)
+    folder = locate(dataclasses.replace(destination, resume=None), "", {}).folder
+    if folder.path.resolve() == old.resolve():
+        raise Refused(f"{folder} holds the old run, whose files would be overwritten. Choose another folder or name.")
+    return folder
+
+
+def _step_of(checkpoint: Path) -> int:
+    from unpause.weights.unpickling import load_tensors_only
+
+    # DeepSpeed writes a folder, and keeps the Trainer's counters in this file.
+    file = next(checkpoint.glob("*/*mp_rank_00_model_states.pt"), checkpoint) if checkpoint.is_dir() else checkpoint
+    try:
+        saved = load_tensors_only(file, mmap=zipfile.is_zipfile(file))
+    except (OSError, RuntimeError, EOFError, ValueError, KeyError, IndexError, pickle.UnpicklingError) as error:
+        raise Refused(f"{checkpoint} cannot be read as a checkpoint ({error}). Name another one with -r.") from None
+    has_optimizers = isinstance(saved, dict) and ("optimizer_states" in saved or checkpoint.is_dir())
+    if not has_optimizers or "global_step" not in saved:
+        raise Refused(
+            f"{checkpoint} holds no optimizer state and step, so training cannot continue from it."
+            f" To start from its weights, replace -r by init.from={checkpoint}"
+        )
+    loop = saved.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
+    return int(loop.get("_batches_that_stepped", saved["global_step"]))
+
+
+def _adopt(checkpoint: Path, place: Path) -> None:
+    """A copy, since the old script overwrites last.ckpt in place if it ever runs again. Shards are only linked."""
+    partial = partial_path(place)
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if checkpoint.is_dir():
+            partial.symlink_to(checkpoint.resolve(), target_is_directory=True)
+        else:
+            shutil.copyfile(checkpoint, partial)
+        partial.replace(place)
+    except OSError as error:
+        # Every rank of a job does this, and the first to finish clears away the others' partial files.
+        if not place.exists():
+            raise Refused(f"{checkpoint} cannot be copied to {place.parent}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
