@@ -38,6 +38,6 @@ def download(address: str) -> Path | None:
     if unreachable:
         raise Refused(
             f"{address} is not in the local cache, and the Hub is out of reach or does not serve it. "
-            f"Run `unpause inspect {address}` once where there is a network."
+            "Check the name. For a machine with no network, `unpause inspect` fills the cache from one that has."
         )
     return None

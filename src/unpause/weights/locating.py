@@ -5,6 +5,7 @@ from pathlib import Path
 
 from unpause.config.init import Init, Source
 from unpause.errors import Refused, did_you_mean
+from unpause.runs.choose import choose_checkpoint
 from unpause.runs.folder import RunFolder, runs_root
 from unpause.weights import hub
 
@@ -27,6 +28,13 @@ def first_existing(init: Init) -> tuple[Source, Path]:
     raise Refused(f"init.from: none of {listed} exists. Name a file with init.from=FILE, or start afresh: init=null")
 
 
+def describe(text: str, path: Path) -> str:
+    """The short name of the file that `text` led to."""
+    if text.startswith("hf://"):
+        return text
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def _find(text: str, checkpoint: str | int | None) -> Path | None:
     if text.startswith("hf://"):
         path = hub.download(text)
@@ -36,8 +44,6 @@ def _find(text: str, checkpoint: str | int | None) -> Path | None:
         given = Path(text).expanduser()
         for folder in map(RunFolder, [given] if given.exists() else [runs_root() / text]):
             if folder.record.is_file() or folder.resolved.is_file():
-                from unpause.runs.choose import choose_checkpoint
-
                 return choose_checkpoint(folder, "last" if checkpoint is None else str(checkpoint))
         path = given if given.exists() else None
     if path is not None and checkpoint is not None:

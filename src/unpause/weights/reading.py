@@ -1,6 +1,7 @@
 """Tensors from a weights file, without running any code that it holds."""
 
 import pickle
+import re
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -24,7 +25,7 @@ _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "module")
 
 def read_weights(path: Path, entry: str | None = None, ema: bool = False, allow_pickle: bool = False) -> Weights:
     entries = read_entries(path, allow_pickle)
-    weights = entries[_choose_entry(path, entries, entry)]
+    weights = entries[choose_entry(path, entries, entry)]
     if not ema:
         return weights
     if EMA_ENTRY not in entries:
@@ -65,7 +66,7 @@ def usual_entry(entries: Mapping[str, Weights]) -> str | None:
     )
 
 
-def _choose_entry(path: Path, entries: Mapping[str, Weights], entry: str | None) -> str:
+def choose_entry(path: Path, entries: Mapping[str, Weights], entry: str | None) -> str:
     chosen = usual_entry(entries) if entry is None else entry
     if chosen is None:
         listed = terminal.name_some([repr(name) for name in entries], 8)
@@ -88,13 +89,18 @@ def _read(path: Path, allow_pickle: bool) -> tuple[Any, bool]:
         if head.startswith(b"version https://git-lfs"):
             raise Refused(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
         if head[8:9] == b"{" or path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path), True
+            return _in_reading_order(safetensors.torch.load_file(path)), True
         return _read_pickled(path, allow_pickle)
     except Refused:
         raise
     except Exception as error:  # A damaged file can make a reader raise nearly anything.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
         raise Refused(f"{path} cannot be read as weights ({cause}). Is it whole, and a weights file?") from None
+
+
+def _in_reading_order(weights: Weights) -> Weights:
+    """safetensors stores by dtype. Here layer 2 comes before layer 10."""
+    return {key: weights[key] for key in sorted(weights, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key))}
 
 
 def _read_folder(folder: Path, allow_pickle: bool) -> tuple[Any, bool]:

@@ -1,6 +1,5 @@
 """The `init` section at work: loading the weights that a run starts from, and freezing."""
 
-import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,11 +7,12 @@ import torch
 from torch import nn
 
 from unpause import terminal
+from unpause.bridge.targets import import_target
 from unpause.config.init import Init, Source
 from unpause.errors import Refused, did_you_mean
 from unpause.weights import names
 from unpause.weights.fitting import Fitted, fit_weights
-from unpause.weights.locating import first_existing
+from unpause.weights.locating import describe, first_existing
 from unpause.weights.reading import Weights, read_weights
 
 _ALWAYS_SHOWN = ("loaded", "renamed", "missing", "unexpected")
@@ -49,20 +49,19 @@ def load_source(model: nn.Module, source: Source, path: Path) -> list[str]:
     explained = {*rebuilt, *(note.partition(" ")[0] for note in fitted.events["skipped"])}
     events = {
         "loaded": [key for key in state if id(state[key]) in reached],
-        **fitted.events,
+        **{kind: keys for kind, keys in fitted.events.items() if kind != "unexpected"},
         "EMA rebuilt": rebuilt,
         "missing": [key for key in absent if key not in explained],
+        "unexpected": fitted.events["unexpected"],
     }
-    shown = source.path if source.path.startswith("hf://") else _short(path)
-    return [f"Starting from {'the averaged weights of ' if source.ema else ''}{shown}", *_table(events, len(state))]
+    return [
+        f"Starting from {'the averaged weights of ' if source.ema else ''}{describe(source.path, path)}",
+        *_table(events, len(state)),
+    ]
 
 
 def _transform(name: str, weights: Weights, model: nn.Module) -> Weights:
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise Refused(f"init.transform: {name} cannot be imported ({error}). Write it as module.function.") from None
-    result = function(weights, model)
+    result = import_target(name, "init.transform")(weights, model)
     if not isinstance(result, Mapping):
         raise Refused(f"init.transform: {name} must return the weights as a mapping, not {type(result).__name__}.")
     return dict(result)
@@ -92,10 +91,6 @@ def _table(events: Mapping[str, list[str]], total: int) -> list[str]:
         detail = f"of the model's {total} tensors" if kind == "loaded" else examples
         lines.append(f"  {kind:<{width}} {len(keys):>5}  {detail}".rstrip())
     return lines
-
-
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def _freeze(model: nn.Module, init: Init) -> list[str]:
