@@ -1,0 +1,148 @@
+"""All that one run's folder says."""
+
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from unpause.report.curves import Curve, CurveReader, in_reading_order
+from unpause.report.goodput import TimeAccount, account_for
+from unpause.report.summary import Summary, timestamp
+from unpause.runs.folder import RunFolder
+from unpause.runs.record import Launch
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """Its path from checkpoints/."""
+    bytes: int
+    also: list[str]
+    """Other names of the same file, such as last.ckpt."""
+
+
+@dataclass(frozen=True)
+class LaunchDetails:
+    launch: Launch
+    outcome: str
+    last_step: int
+    lost_steps: int
+    seconds: float
+
+    @property
+    def exact(self) -> bool | None:
+        """None for a launch that was no resume."""
+        return not self.launch.caveats if self.launch.resumed else None
+
+    @property
+    def verdict(self) -> str:
+        caveats = "; ".join(map(str, self.launch.caveats))
+        if self.launch.resumed:
+            return f"resume, not exact ({caveats})" if caveats else "exact resume"
+        return f"start; a resume will not be exact ({caveats})" if caveats else "start"
+
+    @property
+    def reason(self) -> str:
+        """Why it ended, where that adds to the outcome."""
+        return "" if self.outcome == "killed" else self.launch.reason
+
+    def to_json(self) -> dict[str, Any]:
+        derived = {"outcome": self.outcome, "last_step": self.last_step, "lost_steps": self.lost_steps}
+        return {**asdict(self.launch), **derived, "seconds": self.seconds, "exact": self.exact}
+
+
+@dataclass(frozen=True)
+class Details:
+    run: Summary
+    curves: dict[str, Curve]
+    """In reading order."""
+    time: TimeAccount
+    launches: list[LaunchDetails]
+    checkpoints: list[Checkpoint]
+
+    @property
+    def restart_steps(self) -> list[int]:
+        return [past.launch.first_step for past in self.launches if past.launch.resumed]
+
+    @property
+    def seconds_left(self) -> float | None:
+        total, pace = self.run.record.total_steps, self.time.seconds_per_step
+        if self.run.status in ("running", "paused", "killed") and total and pace and total > self.run.step:
+            return (total - self.run.step) * pace
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **self.run.to_json(),
+            "epoch": self.run.record.epoch,
+            "seconds_left": self.seconds_left,
+            "forked_from": self.run.record.forked_from,
+            "best": self.run.best and self.run.best.to_json(),
+            "metrics": {name: _describe_curve(curve) for name, curve in self.curves.items()},
+            "checkpoints": [asdict(checkpoint) for checkpoint in self.checkpoints],
+            "launches": [launch.to_json() for launch in self.launches],
+            "goodput": self.time.to_json(),
+            "continue": continue_command(self.run),
+            "config": self.run.record.config,
+        }
+
+
+def read_details(run: Summary, reader: CurveReader | None = None) -> Details:
+    curves = (reader or CurveReader(run.folder.metrics)).read()
+    order = in_reading_order(list(curves), [run.best.metric] if run.best else [])
+    time = account_for(run)
+    launches = []
+    for launch, spent in zip(run.record.launches, time.launches, strict=True):
+        is_live = run.status == "running" and launch is run.record.launches[-1]
+        outcome = "killed" if launch.outcome == "running" and not is_live else launch.outcome
+        seconds = spent.ended - timestamp(launch.started)
+        launches.append(LaunchDetails(launch, outcome, spent.last_step, spent.lost_steps, seconds))
+    return Details(run, {name: curves[name] for name in order}, time, launches, _list_checkpoints(run.folder))
+
+
+def _describe_curve(curve: Curve) -> dict[str, Any]:
+    finite = curve.finite()
+    return {
+        "last": curve.values[-1],
+        "step": curve.steps[-1],
+        "min": min(finite.values, default=None),
+        "max": max(finite.values, default=None),
+        "count": len(curve),
+        "non_finite": len(curve) - len(finite),
+    }
+
+
+def _list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """Each file once, whatever the links to it."""
+    paths = [*folder.checkpoints.glob("*.ckpt"), *folder.checkpoints.glob("user/**/*.ckpt")]
+    by_file: dict[tuple[int, int], Checkpoint] = {}
+    for path in sorted(paths, key=lambda path: (path in (folder.last, folder.best), path.name[:5] != "step-", path)):
+        name = path.relative_to(folder.checkpoints).as_posix()
+        try:
+            status = path.stat()
+            size = sum(shard.stat().st_size for shard in path.iterdir()) if path.is_dir() else status.st_size
+        except OSError:
+            continue  # A live run has just removed it.
+        if first := by_file.get((status.st_dev, status.st_ino)):
+            first.also.append(name)
+        else:
+            by_file[status.st_dev, status.st_ino] = Checkpoint(name, size, [])
+    return list(by_file.values())
+
+
+def continue_command(run: Summary) -> str | None:
+    """What to type, in this directory, to take the run further.
+
+    It is not the recorded command, which may say --fresh or name a config that has been edited since.
+    """
+    if run.status not in ("paused", "killed", "failed") or not run.record.launches:
+        return None
+    launch = run.record.launches[-1]
+    home, path = Path(launch.directory), run.folder.path
+    if not home.is_dir() or home.samefile("."):  # A project that has moved is most likely here.
+        prefix, folder = "", str(run.folder)
+    else:
+        prefix = f"cd {shlex.quote(str(home))} && "
+        folder = str(path.resolve().relative_to(home) if path.resolve().is_relative_to(home) else path.resolve())
+    folder = f"./{folder}" if folder.startswith("-") else folder
+    return prefix + shlex.join(["unpause", "submit" if launch.job else "train", "-r", folder])

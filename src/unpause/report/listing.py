@@ -1,0 +1,200 @@
+"""Finding the runs under a folder, then choosing and ordering them."""
+
+import fnmatch
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unpause.config.keys import flatten
+from unpause.errors import Refused, did_you_mean
+from unpause.report.curves import as_number
+from unpause.report.settings import Settings, differing_keys, spell
+from unpause.report.summary import STATUSES, Score, Summary, summarize
+from unpause.report.tail import last_row
+from unpause.runs.folder import RunFolder, local_path, runs_root
+
+MAX_DEPTH = 4
+"""How far below the root runs are looked for. A project's folder may also hold a data set of a million files."""
+
+_USUAL_LOSSES = (
+    *("val/loss", "val_loss", "val/loss_epoch", "val_loss_epoch"),
+    *("train/loss", "train_loss", "train/loss_step", "train_loss_step", "loss"),
+)
+_ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+
+
+@dataclass(frozen=True)
+class Entry:
+    run: Summary
+    settings: Settings
+    score: Score | None
+
+
+def find_root(text: str) -> Path:
+    """A folder, given by its path or by its name under the root, as a sweep's is."""
+    for path in local_path(text), runs_root() / text:
+        if path.is_dir():
+            return path
+    raise Refused(f"{text} is not a folder. Give a run, or a folder that holds runs.")
+
+
+def find_runs(root: Path) -> list[Summary]:
+    """The runs at or below the root, named by their paths from it. Hidden folders are passed over."""
+    found, visited = [], set()
+    level = [(root.absolute(), "")]
+    for _ in range(MAX_DEPTH + 1):
+        below = []
+        for path, name in level:
+            try:
+                status = path.stat()
+                with os.scandir(path) as scan:
+                    children = list(scan)
+            except OSError as error:
+                found.append(Summary(RunFolder(path), name or path.name, "damaged", reason=str(error.strerror)))
+                continue
+            if (identity := (status.st_dev, status.st_ino)) in visited:
+                continue
+            visited.add(identity)
+            folder = RunFolder(path)
+            if any(child.name in ("run.json", "resolved.yaml") for child in children):
+                found.append(summarize(folder, name or path.resolve().name))
+                continue
+            # Links go last, so that a run with a link to it is listed under its own name.
+            for child in sorted(filter(_is_visible_folder, children), key=lambda c: (c.is_symlink(), c.name)):
+                below.append((path / child.name, f"{name}/{child.name}".lstrip("/")))
+        level = below
+    return found
+
+
+def _is_visible_folder(child: os.DirEntry[str]) -> bool:
+    return not child.name.startswith(".") and os.path.isdir(child)  # noqa: PTH112 (False for a link that loops)
+
+
+def list_runs(root: Path, metric: str | None = None) -> list[Entry]:
+    entries = [Entry(run, flatten(run.record.config), score_of(run, metric)) for run in find_runs(root)]
+    if metric and entries and not any(entry.score for entry in entries):
+        raise Refused(f"No run under {root} has logged {metric}. `unpause show RUN` names a run's metrics.")
+    return entries
+
+
+def score_of(run: Summary, metric: str | None = None) -> Score | None:
+    """The named metric. With no name, the monitored one, or else a recent loss."""
+    if run.best and metric in (None, run.best.metric):
+        return run.best
+    keys = [metric] if metric else _USUAL_LOSSES
+    row = last_row(run.folder.metrics, keys, whole_file=bool(metric)) or {}
+    for key in keys:
+        if (value := as_number(row.get(key))) is not None and isinstance(row.get("step"), int):
+            return Score(key, value, row["step"])
+    return None
+
+
+def select(entries: list[Entry], statuses: Sequence[str], name: str | None, conditions: Sequence[str]) -> list[Entry]:
+    for status in statuses:
+        if status not in STATUSES:
+            raise Refused(f"--status {status} is not a status.{did_you_mean(status, STATUSES)}")
+    tests = [_parse_condition(condition, entries) for condition in conditions]
+    return [
+        entry
+        for entry in entries
+        if (not statuses or entry.run.status in statuses)
+        and (name is None or name in entry.run.name or fnmatch.fnmatchcase(entry.run.name, name))
+        and all(test(entry.settings) for test in tests)
+    ]
+
+
+def _parse_condition(condition: str, entries: list[Entry]) -> Callable[[Settings], bool]:
+    if not (parsed := re.fullmatch(r"([^<>=!]+?) *(<=|>=|!=|==?|<|>) *(.*)", condition, re.DOTALL)):
+        raise Refused(f"--where {condition} is not a condition. Write model.lr=1e-3, seed!=1 or 'data.size>=64'.")
+    key, sign, wanted = _setting_named(parsed[1], entries, "--where"), parsed[2], parsed[3]
+    try:
+        number = float(wanted)
+    except ValueError:
+        number = math.nan
+    if sign in _ORDERINGS:
+        if math.isnan(number):
+            raise Refused(f"--where {condition}: {sign} compares numbers, and {wanted!r} is not one.")
+        return lambda settings: _is_number(settings.get(key)) and _ORDERINGS[sign](settings[key], number)
+
+    def equals(settings: Settings) -> bool:
+        if _is_number(settings.get(key)):
+            return bool(settings[key] == number)
+        return key in settings and spell(settings[key]).replace(", ", ",") == wanted.replace(", ", ",")
+
+    return equals if sign != "!=" else lambda settings: not equals(settings)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _setting_named(name: str, entries: list[Entry], option: str, others: Sequence[str] = ()) -> str:
+    """The dotted key with this name or ending, since the table's headings are endings."""
+    keys = {key for entry in entries for key in entry.settings}
+    if name in keys or not keys:
+        return name
+    endings = sorted(key for key in keys if key.endswith(f".{name}"))
+    if len(endings) > 1:
+        endings = [key for key in telling_keys(entries) if key in endings] or endings
+    if len(endings) == 1:
+        return endings[0]
+    if endings:
+        raise Refused(f"{option} {name} could be {' or '.join(endings)}. Write the whole key.")
+    raise Refused(f"{option} {name}: no run has this setting.{did_you_mean(name, [*keys, *others])}")
+
+
+def _by_score(entry: Entry) -> tuple[str, float] | None:
+    if entry.score is None or math.isnan(entry.score.value):
+        return None
+    return entry.score.metric, -entry.score.value if entry.score.mode == "max" else entry.score.value
+
+
+def _naturally(text: str) -> list[Any]:
+    """Sorts seed-2 before seed-10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
+
+
+_SORT_KEYS: dict[str, Callable[[Entry], Any]] = {
+    "age": lambda entry: None if entry.run.active is None else -entry.run.active,
+    "name": lambda entry: _naturally(entry.run.name),
+    "status": lambda entry: STATUSES.index(entry.run.status),
+    "progress": lambda entry: entry.run.progress,
+    "step": lambda entry: entry.run.step,
+    "restarts": lambda entry: entry.run.restarts,
+    "metric": _by_score,
+}
+
+
+def sort(entries: list[Entry], by: str, reverse: bool = False) -> list[Entry]:
+    """By a column or a setting. Runs without a value go last either way."""
+    if (sort_key := _SORT_KEYS.get(by)) is None:
+        key = _setting_named(by, entries, "--sort", list(_SORT_KEYS))
+
+        def sort_key(entry: Entry) -> Any:
+            value = entry.settings.get(key)
+            return None if value is None else (0, value) if _is_number(value) else (1, _naturally(spell(value)))
+
+    by_name = sorted(entries, key=_SORT_KEYS["name"])
+    ranked = sorted((entry for entry in by_name if sort_key(entry) is not None), key=sort_key, reverse=reverse)
+    return ranked + [entry for entry in by_name if sort_key(entry) is None]
+
+
+def telling_keys(entries: Sequence[Entry]) -> list[str]:
+    return differing_keys([entry.settings for entry in entries if entry.settings])
+
+
+def to_json(entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    keys = telling_keys(entries)
+    return [
+        {
+            **entry.run.to_json(),
+            "metric": entry.score and entry.score.to_json(),
+            "settings": {key: entry.settings[key] for key in keys if key in entry.settings},
+        }
+        for entry in entries
+    ]

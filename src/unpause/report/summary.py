@@ -1,0 +1,146 @@
+"""Where a run stands, from its small files alone."""
+
+import time
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Any
+
+from unpause.errors import Refused
+from unpause.report.curves import as_number
+from unpause.report.tail import last_row
+from unpause.runs.folder import RunFolder, find_run
+from unpause.runs.lease import holder
+from unpause.runs.record import RunRecord
+
+STATUSES = ("running", "paused", "finished", "killed", "failed", "diverged", "pending", "damaged")
+
+
+@dataclass(frozen=True)
+class Score:
+    """One metric's value: the best if the run monitors it, or else the last."""
+
+    metric: str
+    value: float
+    step: int
+    mode: str | None = None
+    """min or max for a monitored metric."""
+
+    @property
+    def label(self) -> str:
+        return f"{'best' if self.mode else 'last'} {self.metric}"
+
+    def to_json(self) -> dict[str, Any]:
+        kind = "best" if self.mode else "last"
+        return {"name": self.metric, "value": self.value, "step": self.step, "kind": kind, "mode": self.mode}
+
+
+@dataclass(frozen=True)
+class Summary:
+    folder: RunFolder
+    name: str
+    status: str
+    """One of STATUSES."""
+    record: RunRecord = field(default_factory=RunRecord)
+    reason: str = ""
+    """Why it last stopped, or what is damaged."""
+    step: int = 0
+    active: float | None = None
+    """When it last did anything, in seconds since 1970."""
+    best: Score | None = None
+
+    @property
+    def restarts(self) -> int:
+        return max(len(self.record.launches) - 1, 0)
+
+    @property
+    def progress(self) -> float | None:
+        if self.status == "finished":
+            return 1.0  # Early stopping finishes short of the limit.
+        return min(self.step / self.record.total_steps, 1.0) if self.record.total_steps else None
+
+    @property
+    def age(self) -> float | None:
+        # Another host's clock may be ahead.
+        return None if self.active is None else max(time.time() - self.active, 0.0)
+
+    def to_json(self) -> dict[str, Any]:
+        active = None if self.active is None else datetime.fromtimestamp(self.active, timezone.utc)
+        return {
+            "name": self.name,
+            "path": str(self.folder.path),
+            "status": self.status,
+            "reason": self.reason,
+            "step": self.step,
+            "total_steps": self.record.total_steps,
+            "restarts": self.restarts,
+            "active": active and active.isoformat(timespec="seconds"),
+        }
+
+
+def timestamp(text: str) -> float:
+    return datetime.fromisoformat(text).timestamp()
+
+
+def summarize(folder: RunFolder, name: str) -> Summary:
+    """Never raises: a folder that cannot be understood has the status `damaged`."""
+    try:
+        return _summarize(folder, name)
+    except FileNotFoundError:
+        if folder.resolved.is_file() and not folder.metrics.exists() and not folder.step_checkpoints():
+            return Summary(folder, name, "pending", reason="not launched yet")
+        reason = "run.json is missing"
+    except OSError as error:
+        reason = f"run.json cannot be read: {error.strerror}"
+    except (ValueError, TypeError, KeyError):
+        reason = "run.json is not a run record"
+    except Refused as newer_format:
+        reason = str(newer_format).removeprefix(f"{folder.path} ").rstrip(".")
+    return Summary(folder, name, "damaged", reason=reason)
+
+
+def open_run(text: str) -> Summary:
+    """The run with this path or name. Refuses a damaged one."""
+    folder = find_run(text)
+    summary = summarize(folder, str(folder))
+    if summary.status == "damaged":
+        folder.read_record()  # Its refusals say the most.
+        raise Refused(f"{folder}: {summary.reason}. Training the run again repairs it.")
+    return summary
+
+
+def _summarize(folder: RunFolder, name: str) -> Summary:
+    record = RunRecord.read(folder.record)
+    held_by = holder(folder) if record.status == "running" else None
+    if record.status == "running" and held_by is None:
+        record = RunRecord.read(folder.record)  # It may have ended in good order between the two looks.
+    _check_types(record)
+    status, step, reason, active = str(record.status), record.step, "", None
+    if record.launches:
+        launch = record.launches[-1]
+        reason, active = launch.reason, timestamp(launch.ended or launch.started)
+    if status == "running":
+        timing = last_row(folder.timings, ["time"]) or {}
+        if timing.get("launch") == len(record.launches) - 1:
+            active = timing["time"] + 0.0
+            step = max(step, timing["step"]) if held_by else step
+        if held_by is None:
+            status, reason = "killed", "its process is gone"
+    return Summary(folder, name, status, record, reason, step, active, _best(record))
+
+
+def _best(record: RunRecord) -> Score | None:
+    if not record.best or (value := as_number(record.best["value"])) is None:
+        return None
+    return Score(str(record.best["metric"]), value, int(record.best["step"]), str(record.best["mode"]))
+
+
+def _check_types(record: RunRecord) -> None:
+    """What is valid JSON of the wrong shape fails here, and not half-way through a table."""
+    expected: list[tuple[object, Any]] = [(record.step, int), (record.total_steps or 0, int), (record.epoch, int)]
+    expected += [(record.config, dict), (record.code, dict)]
+    for launch in record.launches:
+        expected += [(launch.first_step, int), (launch.last_step, int), (launch.reason, str), (launch.outcome, str)]
+        expected += [(launch.caveats, list), (launch.changes, list), (launch.versions, dict), (launch.hardware, dict)]
+        timestamp(launch.started), timestamp(launch.ended or launch.started)
+    if record.status not in STATUSES or not all(isinstance(value, kind) for value, kind in expected):
+        raise ValueError("wrong type")
