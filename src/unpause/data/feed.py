@@ -1,0 +1,192 @@
+"""What all feeds share. A feed takes one loader through its passes, and back to the middle of one."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from unpause.data.digests import Digest, NewestBatch, agree, digest
+from unpause.data.order import END
+from unpause.data.samples import Samples
+from unpause.data.workers import Workers
+from unpause.state.attributes import Attributes
+from unpause.state.generators import derive_seed
+from unpause.state.parts import Caveat, Plain
+from unpause.state.plain import same
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A loader's place in the run."""
+
+    label: str
+    """Such as "train", or "validation 1"."""
+    seed: int
+    rank: int
+    ranks: int
+    attributes: Attributes
+    is_resumable: bool
+    on_progress: Callable[[], None]
+
+
+class Feed:
+    way: str
+    """How it gets back to the middle of a pass, in the words of the header."""
+    indices: Any = None
+    """Those of the newest batch, where there are any."""
+
+    def __init__(self, loader: Any, setting: Setting) -> None:
+        self.loader, self.setting = loader, setting
+        self.key: list[int] = []
+        """Which pass this is: the epoch and the like, then the number of passes before it in that epoch."""
+        self.count = 0
+        self.is_open = False
+        self._stop = math.inf
+        self._newest, self._first = NewestBatch(), Digest()
+        self._start_state: Plain = None
+        self._workers: Workers | None = None
+        self._workers_state: Plain = None
+        self._worker_changes: list[str] = []
+
+    def begin(self, key: list[int], stop: float) -> None:
+        """Starts a pass, of which at most `stop` batches will be taken."""
+        self.finish()
+        self._start_state = self._capture_start() if self.setting.is_resumable else None
+        self._enter(key, stop, 0)
+
+    def next(self) -> Any:
+        """The next batch, or END."""
+        batch = self._fetch() if self.is_open else END
+        if batch is END:
+            self.finish()
+            return END
+        self.count += 1
+        if self.setting.is_resumable:
+            self._newest.note(batch)
+            if self.count == 1:
+                self._first = self._newest.digest()
+        return batch
+
+    def finish(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._leave()
+            self._worker_changes = self.worker_changes
+            if not getattr(self.loader, "persistent_workers", False):
+                self._end_workers()
+
+    def close(self) -> None:
+        self.is_open = False
+        self._end_workers()
+
+    @property
+    def worker_changes(self) -> list[str]:
+        return self._workers.changed if self._workers else self._worker_changes
+
+    @property
+    def length(self) -> float:
+        return length_of(self.loader)
+
+    @property
+    def worker_count(self) -> int:
+        return getattr(self.loader, "num_workers", 0)
+
+    def notes(self) -> list[str]:
+        """Settings of the loader that do not apply as written."""
+        unordered = self.worker_count and not getattr(self.loader, "in_order", True)
+        return ["in_order=False is overridden"] if unordered else []
+
+    def caveats(self) -> list[Caveat]:
+        """Why a resume will not be exact, as far as is known by now."""
+        return []
+
+    def capture(self) -> Plain:
+        return {
+            "way": self.way,
+            "key": list(self.key),
+            "count": self.count,
+            "is_open": self.is_open,
+            "first": self._first,
+            "newest": self._newest.digest(),
+            "start": self._start_state,
+            "worker_changes": self.worker_changes,
+        }
+
+    def resume(self, saved: Plain, stop: float, needs_newest: bool) -> tuple[Any, list[Caveat]]:
+        """Goes back to where it stood. Returns the newest batch if that is needed, or else anything."""
+        raise NotImplementedError
+
+    def jump(self, saved: Plain, key: list[int], position: int, stop: float) -> list[Caveat]:
+        """Goes to a position that no run stood at, as the batches are dealt out differently now."""
+        raise NotImplementedError
+
+    def _capture_start(self) -> Plain:
+        """The state of the user's objects that a pass depends on."""
+        raise NotImplementedError
+
+    def _open(self) -> None:
+        """Prepares to fetch from batch `count` of pass `key`."""
+        raise NotImplementedError
+
+    def _fetch(self) -> Any:
+        raise NotImplementedError
+
+    def _leave(self) -> None:
+        raise NotImplementedError
+
+    def _enter(self, key: list[int], stop: float, position: int) -> None:
+        self.key, self._stop, self.count, self.is_open = list(key), stop, position, True
+        self._open()
+
+    def _take_over(self, saved: Plain) -> None:
+        self.key, self.count = list(saved["key"]), saved["count"]
+        self._first, self._start_state = saved["first"], saved["start"]
+
+    def _shared_seed(self, purpose: str) -> int:
+        """The same on all ranks."""
+        return derive_seed(self.setting.seed, self.setting.label, purpose, *self.key)
+
+    def _differs(self, stored: Digest, batch: Any) -> list[Caveat]:
+        if batch is not END and agree(stored, digest(batch)):
+            return []
+        return [f"the {self.setting.label} data differs from before: a batch that was loaded again came out otherwise"]
+
+    def _samples(self, kind: type[Samples]) -> Any:
+        attributes = self.setting.attributes
+        return kind(self.loader, attributes.name_of(self.loader.dataset) or "dataset", attributes.exclude)
+
+    def _ready_workers(self, kind: type[Samples], may_hold_state: bool) -> Workers:
+        """Persistent workers stay only while new ones, such as a resume starts, would do the same."""
+        loader: DataLoader = self.loader
+        state = None
+        if loader.persistent_workers:
+            state = self.setting.attributes.within([loader.dataset, loader.collate_fn]).capture()
+        is_behind = not same(state, self._workers_state) or _has_unsaved(state)
+        is_stale = not may_hold_state if self.worker_changes else is_behind
+        if self._workers is None or is_stale:
+            self._end_workers()
+            key = () if loader.persistent_workers else self.key
+            seed = derive_seed(self.setting.seed, self.setting.label, "workers", self.setting.rank, *key)
+            self._workers, self._workers_state = Workers(loader, self._samples(kind), seed), state
+        return self._workers
+
+    def _end_workers(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
+
+
+def length_of(sized: Any) -> float:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return math.inf
+
+
+def _has_unsaved(state: Plain) -> bool:
+    """Such a value may have changed again without the capture showing it."""
+    return state is not None and any(
+        entry[0] == "unsaved" for one in state["changes"].values() for entry in one.values()
+    )

@@ -1,0 +1,113 @@
+"""All the loaders of one Trainer, as one part of the run's state."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from unpause.bridge.internals.loading import STAGES, as_of, batches_begun, flattened, moment, replace_sharding
+from unpause.data.feed import Feed
+from unpause.data.order import END
+from unpause.data.shards import shard, shard_of
+from unpause.data.supply import Supply, batch_size_of, sample_count
+from unpause.errors import Refused
+from unpause.state.attributes import Attributes
+from unpause.state.generators import generators_kept, seed_all
+from unpause.state.parts import Caveat, Plain
+
+
+class Loaders:
+    """On a resume, `reopen` builds the loaders, and `restore` takes them to their position once all else is back."""
+
+    key = "data"
+
+    def __init__(
+        self, trainer: Any, seed: int, attributes: Callable[[], Attributes], on_progress: Callable[[], None]
+    ) -> None:
+        """`attributes` gives the run's one Attributes. It is called whenever `fit` builds a loader."""
+        self._trainer = trainer
+        self._supplies = {stage: Supply(trainer, stage, seed, attributes, on_progress) for stage in STAGES}
+        self._train, self._validation = self._supplies["train"], self._supplies["validation"]
+        self._found_on_reopening: list[Caveat] = []
+        replace_sharding(trainer, shard)
+
+    def capture(self) -> Plain:
+        epoch = self._train.epoch
+        return {
+            "train": self._train.capture(),
+            "validation": self._validation.capture(),
+            "epoch": epoch and epoch.capture(),
+            "batches_begun": batches_begun(self._trainer)[0],
+        }
+
+    def reopen(self, saved: Plain) -> None:
+        # Until the position is back, Lightning must not build a validation loader that the run had not built yet.
+        built = [supply for supply in (self._train, self._validation) if saved[supply.stage]]
+        if not saved["train"]:
+            self._trainer.fit_loop.setup_data()
+        for supply in sorted(built, key=lambda supply: saved[supply.stage]["moment"]):
+            self._found_on_reopening += supply.reopen(saved[supply.stage])
+        self._validation.loop.is_held = saved["epoch"] is not None
+
+    def restore(self, saved: Plain) -> list[Caveat]:
+        self._validation.loop.is_held = False
+        with generators_kept():
+            caveats = self._restore_position(saved) if saved["epoch"] and self._train.feeds else []
+        return list(dict.fromkeys([*self._found_on_reopening, *caveats, *self.caveats()]))
+
+    def _restore_position(self, saved: Plain) -> list[Caveat]:
+        then, feeds, position = saved["epoch"], self._train.feeds, batches_begun(self._trainer)[0]
+        shapes = saved["train"]["shapes"]
+        if [feed.way for feed in feeds] != [shape["way"] for shape in shapes]:
+            raise Refused(
+                "The train loaders are of another number or kind than those the checkpoint was written with, so its "
+                "position means nothing to them. Undo that change, or start a new run from its weights with init.from."
+            )
+        dealt = [(feed.setting.ranks, batch_size_of(feed.loader)) for feed in feeds]
+        is_dealt_alike = dealt == [(shape["ranks"], shape["batch_size"]) for shape in shapes]
+        epoch = self._train.new_epoch(then["key"])
+        self._train.is_resumed = then["key"] == [self._trainer.current_epoch]
+        if not self._train.is_resumed:  # that epoch is over, and is looked at only to check the data
+            with as_of(self._trainer, [*then["key"], *then["key"], *moment(self._trainer)[2:]]):
+                return epoch.resume(then) if is_dealt_alike else []
+        if is_dealt_alike and position == saved["batches_begun"]:
+            return epoch.resume(then)
+        return epoch.jump(then, position)
+
+    def describe(self) -> list[str]:
+        return [_describe(feed) for supply in self._supplies.values() for feed in supply.feeds]
+
+    def caveats(self) -> list[Caveat]:
+        return self._train.caveats() + self._validation.caveats()
+
+    def batch_size(self) -> int | None:
+        return next((batch_size_of(feed.loader) for feed in self._train.feeds), None)
+
+    @property
+    def seconds_waiting(self) -> float:
+        return self._train.seconds_waiting
+
+    @property
+    def last_indices(self) -> Any:
+        """Those of the newest batch given to training; with several loaders, a list of them."""
+        indices = [None if one is END else one for one in self._train.epoch.indices] if self._train.epoch else []
+        return indices[0] if len(indices) == 1 else indices or None
+
+    def close(self) -> None:
+        for supply in self._supplies.values():
+            supply.close()
+
+
+def peek_batch_size(model: Any, datamodule: Any) -> int | None:
+    """That of the first train loader, which is built for the purpose."""
+    with generators_kept():
+        seed_all("peek")
+        loaders = flattened((datamodule or model).train_dataloader())
+    return batch_size_of(loaders[0]) if loaders else None
+
+
+def _describe(feed: Feed) -> str:
+    samples, size = sample_count(feed.loader), batch_size_of(feed.loader)
+    batches = "a stream of batches" if feed.length == math.inf else f"{feed.length} batches"
+    text = f"{feed.setting.label}: " + (f"{samples} samples, " if samples < math.inf else "") + batches
+    text += (f" of {size}" if size else "") + (" on each rank" if shard_of(feed.loader) else "")
+    return "; ".join([text, *([feed.way] if feed.setting.is_resumable else []), *feed.notes()])

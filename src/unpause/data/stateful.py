@@ -1,0 +1,129 @@
+"""The feed for a loader with `state_dict` and `load_state_dict`."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from unpause.data.feed import Setting
+from unpause.data.shield import starting_workers
+from unpause.data.streaming import ReplayingFeed
+from unpause.state.attributes import Attributes
+from unpause.state.generators import Generators
+from unpause.state.parts import Caveat, Plain
+from unpause.state.plain import NotPlain, from_plain, same, to_plain
+
+
+class StatefulFeed(ReplayingFeed):
+    """It loads the state from before the newest batch and fetches that batch again. If it differs, it replays.
+
+    A loader's state often leaves something out: a shuffle buffer, or the generators behind its augmentation.
+    """
+
+    way = "uses its own state"
+
+    def __init__(self, loader: Any, setting: Setting) -> None:
+        self._workers_drew = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
+        super().__init__(loader, setting)
+        self._before_newest: Plain = None
+        self._after_pass: Plain = None
+        self._before_pass: Plain = None
+
+    def _prepare(self, inner: DataLoader) -> None:
+        super()._prepare(inner)
+        if isinstance(inner.collate_fn, _NoticesDraws):
+            inner.collate_fn, inner.worker_init_fn.then = inner.collate_fn.collate, inner.collate_fn.start_user  # type: ignore[union-attr]
+        inner.collate_fn = _NoticesDraws(inner.collate_fn, inner.worker_init_fn.then, self._workers_drew)  # type: ignore[union-attr]
+        inner.worker_init_fn.then = inner.collate_fn.start_worker  # type: ignore[union-attr]
+
+    def _state(self) -> Plain:
+        with contextlib.suppress(NotPlain), self._apart:
+            return to_plain(self.loader.state_dict())
+        return None
+
+    def _capture_start(self) -> Plain:
+        self._before_pass = self._after_pass
+        return super()._capture_start()
+
+    def _fetch(self) -> Any:
+        if self.setting.is_resumable:
+            self._before_newest = [self._state(), self._apart.state()] if self.count else None
+        return super()._fetch()
+
+    def _leave(self) -> None:
+        self._after_pass = self._state() if self.setting.is_resumable else None
+        super()._leave()
+
+    def capture(self) -> Plain:
+        is_whole = (
+            self.is_open and not self._workers_drew and self._before_newest and self._before_newest[0] is not None
+        )
+        return {
+            **super().capture(),
+            "before_newest": self._before_newest if is_whole else None,
+            "generators": self._apart.state() if is_whole else None,
+            "before_pass": self._before_pass,
+            "after_pass": None if self.is_open else self._after_pass,
+        }
+
+    def resume(self, saved: Plain, stop: float, needs_newest: bool) -> tuple[Any, list[Caveat]]:
+        scope = self._scope(saved)
+        now = scope.capture()
+        self._before_pass = saved["before_pass"]
+        if saved["before_newest"] is not None:
+            scope.restore(saved["start"], keep_unsaveable=True)
+            state, generators = saved["before_newest"]
+            self.loader.load_state_dict(from_plain(state))
+            self._enter(saved["key"], stop, saved["count"] - 1)
+            self._apart.set_state(generators)
+            batch = super()._fetch()
+            is_right = not self._differs(saved["newest"], batch) and same(self._apart.state(), saved["generators"])
+            if is_right:
+                scope.restore(now, keep_unsaveable=True)
+                self._newest.note(batch)
+                self._before_newest = saved["before_newest"]
+                self._take_over(saved)
+                return batch, []
+            self.finish()
+            scope.restore(now, keep_unsaveable=True)
+        batch, caveats = super().resume(saved, stop, needs_newest)
+        if not saved["is_open"]:
+            self._after_pass = saved["after_pass"]
+            self._stand_after(saved["after_pass"])
+            scope.restore(now, keep_unsaveable=True)
+        return batch, caveats
+
+    def jump(self, saved: Plain, key: list[int], position: int, stop: float) -> list[Caveat]:
+        return super().jump({**saved, "before_pass": None}, key, position, stop)
+
+    def _rewind(self, scope: Attributes, saved: Plain) -> None:
+        self._stand_after(saved["before_pass"])
+        super()._rewind(scope, saved)
+
+    def _stand_after(self, state: Plain) -> None:
+        """As at the end of a pass. The next `iter` would continue that pass, and find it empty, so one is spent."""
+        if state is not None:
+            self.loader.load_state_dict(from_plain(state))
+            with starting_workers(self._inner):
+                self._batches = iter(self.loader)
+            self._drop_batches()
+
+
+class _NoticesDraws:
+    """A collate function that raises a flag once its worker has drawn from a global generator."""
+
+    def __init__(self, collate: Callable[[Any], Any], start_user: Any, flag: torch.Tensor) -> None:
+        self.collate, self.start_user, self._flag = collate, start_user, flag
+
+    def start_worker(self, worker: int) -> None:
+        if self.start_user is not None:
+            self.start_user(worker)
+        self._untouched = Generators().capture()
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self.collate(samples)
+        if get_worker_info() and not self._flag and not same(Generators().capture(), self._untouched):
+            self._flag.fill_(True)
+        return batch

@@ -1,0 +1,1 @@
+"""Run state that Lightning does not save, as tensors and primitives."""

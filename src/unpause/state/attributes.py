@@ -1,0 +1,175 @@
+"""State in plain attributes: whatever has changed in the user's objects since a baseline."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import torch
+
+from unpause.bridge.internals.fields import module_tables
+from unpause.state.entries import Entries, entry_name
+from unpause.state.generators import is_own_generator
+from unpause.state.parts import Caveat, Plain
+from unpause.state.walk import name_filter, walk
+from unpause.state.watches import WHOLE, Fields, Items, Watch, watch_for
+from unpause.terminal import name_some
+
+# All baselines together may take this many times the limit. Those under a 256th of it are always kept.
+_BASELINES_PER_LIMIT = 8
+_ALWAYS_COPIED = 1 / 256
+
+
+class Attributes:
+    """Watches every mutable object that the roots hold, each under a dotted name that is the same in every launch.
+
+    A changed value refers to watched objects by name, so what was shared stays shared, and a large constant is
+    never saved because a small value points to it.
+    """
+
+    key = "attributes"
+
+    def __init__(self, roots: Mapping[str, object], limit_bytes: int, exclude: Sequence[str] = ()) -> None:
+        self.limit_bytes, self.exclude = limit_bytes, list(exclude)
+        self._is_excluded = name_filter(exclude)
+        self._entries = Entries(roots, limit_bytes)
+        self._watches: dict[str, Watch] = {}
+        self._groups: dict[str, tuple[list[str], int]] = {}
+        self._always: set[str] = set()
+        model = roots.get("model")
+        modules = dict(model.named_modules(prefix="model")) if isinstance(model, torch.nn.Module) else {}
+        self._trained = {id(module) for module in modules.values()}
+        self._submodules = {name: (module, dict(module_tables(module)[0])) for name, module in modules.items()}
+        # Submodules come first, to be known by their usual names.
+        self.adopt("", {**roots, **modules})
+
+    def adopt(self, group: str, roots: Mapping[str, object]) -> None:
+        """Takes the baseline of more objects, which every launch builds alike: the loaders."""
+        names: list[str] = []
+        room, spent = _BASELINES_PER_LIMIT * self.limit_bytes - sum(size for _, size in self._groups.values()), 0
+
+        def may_copy(size: int) -> bool:
+            nonlocal spent
+            fits = size <= self.limit_bytes * _ALWAYS_COPIED or size <= min(self.limit_bytes, room - spent)
+            spent += size if fits else 0
+            return fits
+
+        for found in walk(roots, self._is_excluded, self._entries.names, self._trained):
+            name = self._entries.add(found.name, found.value)
+            names.append(name)
+            if (watch := watch_for(found, may_copy)) is not None:
+                self._watches[name] = watch
+                if isinstance(whole := self._watches.get(found.stands_for or ""), Items):
+                    whole.stand_ins.append(watch)
+        self._groups[group] = names, spent
+
+    def release(self, group: str) -> None:
+        for name in self._groups.pop(group, ([], 0))[0]:
+            self._watches.pop(name, None)
+            self._entries.remove(name)
+
+    def rebase_moved(self) -> None:
+        """Counts as unchanged the tensors that a move to another device or type has replaced."""
+        moved = {}
+        for name, watch in self._watches.items():
+            for key in watch.changed() if isinstance(watch, Fields) else ():
+                old, new = watch.baseline.get(key), watch.get(key)  # type: ignore[attr-defined]
+                are_tensors = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
+                if are_tensors and old.shape == new.shape and (old.device, old.dtype) != (new.device, new.dtype):  # type: ignore[union-attr]
+                    watch.baseline[key] = moved[entry_name(name, key)] = new  # type: ignore[attr-defined]
+        self.adopt(f"moved {len(self._groups)}", moved)
+
+    def within(
+        self, objects: Iterable[object], apart_from: "Attributes | None" = None, saved: Plain = None
+    ) -> "Attributes":
+        """A view of what these objects hold, and of what `saved` names. It saves generators, changed or not."""
+        found = walk({str(at): value for at, value in enumerate(objects)}, trained=self._trained)
+        names = [*(self.name_of(one.value) or "" for one in found), *(saved["changes"] if saved else ())]
+        taken = apart_from._watches if apart_from else {}
+        view = self._view({name: self._watches[name] for name in names if name in self._watches and name not in taken})
+        view._always = {name for name, watch in view._watches.items() if is_own_generator(watch.target)}
+        return view
+
+    def without(self, is_left_out: Callable[[object], bool]) -> "Attributes":
+        return self._view({name: watch for name, watch in self._watches.items() if not is_left_out(watch.target)})
+
+    def _view(self, watches: dict[str, Watch]) -> "Attributes":
+        view = copy.copy(self)
+        view._watches, view._submodules = watches, {}
+        return view
+
+    def generators(self) -> list[object]:
+        return [watch.target for watch in self._watches.values() if is_own_generator(watch.target)]
+
+    def name_of(self, value: object) -> str | None:
+        return self._entries.names.get(id(value))
+
+    def changed(self) -> list[str]:
+        """The names of what differs from the baseline."""
+        return [entry_name(name, key) for name, key, watch in self._changes() if not self._entries.is_kept(watch, key)]
+
+    def rebound(self) -> dict[str, object]:
+        """The attributes that hold another object than at the baseline."""
+        changes = self._changes()
+        return {entry_name(name, key): watch.get(key) for name, key, watch in changes if isinstance(watch, Fields)}
+
+    def capture(self) -> Plain:
+        changes: dict[str, dict[str, Plain]] = {}
+        self._entries.begin()
+        for name, key, watch in self._changes():
+            changes.setdefault(name, {})[key] = self._entries.write(name, key, watch)
+        return {"changes": changes, "submodules": self._replaced_submodules()}
+
+    def restore(self, saved: Plain, keep_unsaveable: bool = False) -> list[Caveat]:
+        """With `keep_unsaveable`, it drops no value that a capture made before could not bring back."""
+        changes, problems = saved["changes"], {}
+        self._entries.begin()
+        for name, key, watch in list(self._changes()):
+            if key not in changes.get(name, ()) and (problem := self._entries.reset(watch, key, keep_unsaveable)):
+                problems[entry_name(name, key)] = problem
+        for name, entries in changes.items():
+            for key, entry in entries.items():
+                label = entry_name(name, key)
+                if not self._is_excluded(label) and (
+                    problem := self._entries.read(label, key, self._watches.get(name), entry)
+                ):
+                    problems[label] = problem
+        replaced = self._replaced_submodules()
+        for name, kind in saved["submodules"].items():
+            if replaced.get(name) != kind:
+                problems[name] = "is a submodule that was replaced during training"
+        return _grouped(problems)
+
+    def _changes(self) -> Iterator[tuple[str, str, Watch]]:
+        for name, watch in self._watches.items():
+            for key in [WHOLE] if name in self._always else watch.changed():
+                if not self._is_excluded(entry_name(name, key)):
+                    yield name, key, watch
+
+    def _replaced_submodules(self) -> dict[str, str]:
+        replaced = {}
+        for name, (module, before) in self._submodules.items():
+            if (now := module_tables(module)[0]) != before:
+                keys = (key for key in {**before, **now} if now.get(key) is not before.get(key))
+                replaced |= {f"{name}.{key}": type(now.get(key)).__name__ for key in keys}
+        return {name: kind for name, kind in replaced.items() if not self._is_excluded(name)}
+
+
+def without_unsaved(saved: Plain, labels: Iterable[str]) -> Plain:
+    """The capture, less those of the named entries that could not be saved."""
+    dropped = set(labels)
+    changes = {
+        name: {
+            key: entry
+            for key, entry in entries.items()
+            if entry[0] != "unsaved" or entry_name(name, key) not in dropped
+        }
+        for name, entries in saved["changes"].items()
+    }
+    return {**saved, "changes": changes}
+
+
+def _grouped(problems: Mapping[str, str]) -> list[Caveat]:
+    """One caveat for each kind of problem: a model may have the same one in each of its hundred layers."""
+    names: dict[str, list[str]] = {}
+    for name, problem in problems.items():
+        names.setdefault(problem, []).append(name)
+    return [f"{name_some(some)} {problem}" for problem, some in names.items()]
