@@ -1,0 +1,170 @@
+"""A generative model of where something is: it turns noise into a place, guided by a name or an embedding."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from torchmetrics import CatMetric
+
+from unpause import Refused
+from unpause.optim import parameter_groups, warmup_cosine
+from unpause.recipes.geoloc import maps, sphere
+from unpause.recipes.geoloc.data import read_towns
+from unpause.recipes.geoloc.methods import METHODS, Field, RiemannianFlow, level_at
+from unpause.recipes.geoloc.network import NameEncoder, Network
+
+Clues = Sequence[str] | Tensor
+"""A batch of names, or of embeddings."""
+Batch = tuple[Clues, Tensor]
+
+
+class Geolocator(pl.LightningModule):
+    """Reads names, or embeddings if `embedding_size` is given. geoloc.yaml explains the settings."""
+
+    def __init__(
+        self,
+        method: str = "riemannian",
+        embedding_size: int | None = None,
+        name_size: int = 32,
+        name_buckets: int = 8192,
+        width: int = 96,
+        depth: int = 3,
+        expansion: int = 2,
+        guidance: float = 2.0,
+        sampling_steps: int = 16,
+        condition_dropout: float = 0.1,
+        learning_rate: float = 5e-3,
+        weight_decay: float = 0.05,
+        warmup: int = 50,
+        examples: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        if method not in METHODS:
+            raise Refused(f"model.method is {method!r}. Choose one of {', '.join(METHODS)}.")
+        if sampling_steps < 1:
+            raise Refused(f"model.sampling_steps is {sampling_steps}. It must be 1 or more.")
+        self.method = METHODS[method]()
+        self.learning_rate = learning_rate
+        self.encoder = nn.Identity() if embedding_size else NameEncoder(name_size, name_buckets)
+        self.network = Network(embedding_size or name_size, width, depth, expansion)
+        self.guesses, self.truths = CatMetric(nan_strategy="disable"), CatMetric(nan_strategy="disable")
+
+    def encode(self, clues: Clues) -> Tensor:
+        size = clues.shape[1] if isinstance(clues, Tensor) else None
+        if size != self.hparams["embedding_size"]:
+            given = f"embeddings of size {size}" if size else "names"
+            raise Refused(f"The data holds {given}, which need a model with model.embedding_size={size or 'null'}.")
+        return self.encoder(clues)
+
+    def field(self, condition: Tensor, guidance: float) -> Field:
+        """Guidance exaggerates the difference that the condition makes."""
+
+        def predict(points: Tensor, level: Tensor) -> Tensor:
+            informed = self.network(points, level, condition)
+            if not guidance:
+                return informed
+            return informed + guidance * (informed - self.network(points, level, torch.zeros_like(condition)))
+
+        return predict
+
+    @torch.no_grad()
+    def guess(self, clues: Clues) -> Tensor:
+        """One guided guess for each clue."""
+        return self.sample(self.encode(clues), self.hparams["guidance"])
+
+    @torch.no_grad()
+    def clouds(self, clues: Clues, count: int = 300) -> Tensor:
+        """(clues, count, 3) guesses without guidance, whose spread shows how sure the model is."""
+        return torch.stack([self.sample(one.expand(count, -1), guidance=0) for one in self.encode(clues)]).cpu()
+
+    def sample(self, condition: Tensor, guidance: float) -> Tensor:
+        noise = self.method.noise(len(condition), self.device)
+        return self.method.sample(self.field(condition, guidance), noise, self.hparams["sampling_steps"])
+
+    def loss(self, clues: Clues, places: Tensor) -> Tensor:
+        condition = self.encode(clues)
+        if self.training:  # guidance needs the network to work without a condition too
+            condition = condition * (torch.rand_like(places[:, :1]) >= self.hparams["condition_dropout"])
+        level = level_at(torch.rand_like(places[:, :1]))
+        points, target = self.method.corrupt(places, self.method.noise(len(places), self.device), level)
+        return nn.functional.mse_loss(self.network(points, level, condition), target)
+
+    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+        loss = self.loss(*batch)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        clues, places = batch
+        self.guesses.update(self.guess(clues))
+        self.truths.update(places)
+
+    def test_step(self, batch: Batch, batch_index: int) -> None:
+        self.validation_step(batch, batch_index)
+        if isinstance(self.method, RiemannianFlow):  # the other methods' densities are in space, not on the sphere
+            clues, places = batch
+            with torch.inference_mode(False), torch.no_grad():  # the divergence needs autograd
+                field = self.field(self.encode(clues).clone(), guidance=0)
+                log_density = self.method.log_density(field, places, self.hparams["sampling_steps"])
+            self.log("test/nll", -log_density.mean(), batch_size=len(places), sync_dist=True)
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        self.log_scores("test")
+
+    def log_scores(self, split: str) -> None:
+        guesses, truths = self.guesses.compute(), self.truths.compute()  # from all ranks
+        self.guesses.reset()
+        self.truths.reset()
+        scores = sphere.scores(guesses, truths)
+        if split == "test":
+            scores["geoscore_constant"] = sphere.scores(sphere.best_single_guess(truths), truths)["geoscore"]
+        for name, score in scores.items():
+            self.log(f"{split}/{name}", score, prog_bar=name == "geoscore", sync_dist=True)
+
+    def predict_step(self, clues: Clues, batch_index: int) -> dict[str, list[Any]]:
+        guesses = self.clouds(clues)
+        if isinstance(clues, Tensor):
+            return describe(guesses)
+        if batch_index == 0 and self.trainer.is_global_zero:
+            path = Path(self.trainer.default_root_dir, "media", "predict", "map.png")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            maps.draw_guesses(clues, guesses).save(path)
+            self.print(f"Map: {path}")
+        return {"name": list(clues), **describe(guesses)}
+
+    def log_images(self, batch: Batch, split: str) -> dict[str, Image]:
+        pictures = {}
+        if examples := [str(name) for name in self.hparams["examples"]]:
+            pictures["map"] = maps.draw_guesses(examples, self.clouds(examples))
+        if split != "train":
+            clues, places = batch
+            pictures["errors"] = maps.draw_errors(self.guess(clues).cpu(), places.cpu(), not isinstance(clues, Tensor))
+        return pictures
+
+    def configure_optimizers(self) -> Any:
+        groups = parameter_groups(self.network, lr=self.learning_rate, weight_decay=self.hparams["weight_decay"])
+        groups += parameter_groups(self.encoder, lr=4 * self.learning_rate)  # a batch touches few of its rows
+        optimizer = torch.optim.AdamW(groups, fused=True)
+        schedule = warmup_cosine(optimizer, self.hparams["warmup"], int(self.trainer.estimated_stepping_batches))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def describe(guesses: Tensor) -> dict[str, list[Any]]:
+    """For each cloud of guesses, the spot that many agree on, and the share that does."""
+    spots = torch.stack([sphere.best_single_guess(cloud) for cloud in guesses])
+    latitudes, longitudes = sphere.to_degrees(spots).double().round(decimals=2).T.tolist()
+    names, towns = read_towns()
+    return {
+        "near": [names[sphere.distance_km(towns, spot).argmin()] for spot in spots],
+        "latitude": latitudes,
+        "longitude": longitudes,
+        "share_within_750km": (sphere.distance_km(guesses, spots[:, None]) <= 750).double().mean(1).tolist(),
+    }
