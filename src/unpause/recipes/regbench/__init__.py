@@ -1,0 +1,1 @@
+"""Learning a regular language from examples in the context: RegBench (arXiv 2401.12973)."""

@@ -1,0 +1,106 @@
+"""Backbones for `unpause.sequence`: each maps (batch, length, width) features and a state to the same again."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+Past = tuple[Tensor, list[Tensor]]
+"""A stack's state: the tokens so far, and what each block's mixer was given for them."""
+
+
+class NgramHead(nn.Module):
+    """Attention with nothing to learn: the mean of what followed earlier occurrences of the last `order` tokens."""
+
+    def __init__(self, width: int, order: int) -> None:
+        super().__init__()
+        self.order = order
+        self.from_matches = nn.Linear(width, width)
+        self.from_here = nn.Linear(width, width)
+
+    def forward(self, features: Tensor, tokens: Tensor, first: int) -> Tensor:
+        """The outputs for the positions from `first` on."""
+        matches = self.matches(tokens, first).to(features.dtype)
+        followers = matches @ features / matches.sum(-1, keepdim=True).clamp(min=1)
+        return self.from_matches(followers) + self.from_here(features[:, first:])
+
+    def matches(self, tokens: Tensor, first: int) -> Tensor:
+        """Whether j is earlier than i, and the run of tokens just before j equals the run that ends at i."""
+        runs = pad(tokens, (self.order, 0), value=-1).unfold(1, self.order, 1)
+        ids = runs[..., 0]
+        for following in runs.unbind(-1)[1:]:  # number the distinct runs, so that one comparison does
+            ids = (ids * (tokens.max() + 2) + following).unique(return_inverse=True)[1]
+        return (ids[:, 1 + first :, None] == ids[:, None, :-1]).tril(first - 1)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.queries_keys_values = nn.Linear(width, 3 * width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, features: Tensor, tokens: Tensor, first: int) -> Tensor:
+        queries, keys, values = (
+            self.queries_keys_values(features).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        if first == 0:
+            mixed = scaled_dot_product_attention(queries, keys, values, is_causal=True)
+        else:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)
+            mixed = scaled_dot_product_attention(
+                queries[:, :, first:], keys, values, positions[first:, None] >= positions
+            )
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, mixer: nn.Module, width: int, expansion: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.mixer = mixer
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, expansion * width), nn.GELU(), nn.Linear(expansion * width, width)
+        )
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, hidden: Tensor, tokens: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
+        features = self.norm(hidden) if past is None else torch.cat([past, self.norm(hidden)], 1)
+        hidden = hidden + self.dropout(self.mixer(features, tokens, features.shape[1] - hidden.shape[1]))
+        return hidden + self.dropout(self.mlp(hidden)), features
+
+
+class Stack(nn.Module):
+    """Residual blocks around the given mixers."""
+
+    def __init__(self, mixers: Sequence[nn.Module], width: int, expansion: int, dropout: float) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Block(mixer, width, expansion, dropout) for mixer in mixers)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, hidden: Tensor, state: Past | None, inputs: Tensor) -> tuple[Tensor, Past]:
+        tokens = inputs if state is None else torch.cat([state[0], inputs], 1)
+        pasts = []
+        for index, block in enumerate(self.layers):
+            hidden, past = block(hidden, tokens, None if state is None else state[1][index])
+            pasts.append(past)
+        return self.norm(hidden), (tokens, pasts)
+
+
+class NgramHeads(Stack):
+    def __init__(self, width: int, orders: Sequence[int], expansion: int, dropout: float) -> None:
+        super().__init__([NgramHead(width, order) for order in orders], width, expansion, dropout)
+
+
+class Transformer(Stack):
+    """Causal attention, with learned positions for the longest of RegBench's examples."""
+
+    def __init__(self, width: int, depth: int, heads: int, expansion: int, dropout: float) -> None:
+        super().__init__([Attention(width, heads) for _ in range(depth)], width, expansion, dropout)
+        self.positions = nn.Embedding(1024, width)
+
+    def forward(self, hidden: Tensor, state: Past | None, inputs: Tensor) -> tuple[Tensor, Past]:
+        first = 0 if state is None else state[0].shape[1]
+        positions = torch.arange(first, first + inputs.shape[1], device=inputs.device)
+        return super().forward(hidden + self.positions(positions), state, inputs)
