@@ -1,0 +1,119 @@
+"""Train recipes in full, and check each one's scores against its targets.
+
+    python scripts/run_recipes.py                     # all of them, on seed 23
+    python scripts/run_recipes.py regbench tryon --seed 23 1
+
+A recipe's earlier stages run first. Type the command again to continue after an interruption; runs that have
+finished are only checked, unless --fresh is given.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+Scores = dict[str, float]
+Target = Callable[[Scores], tuple[bool, str]]
+"""Whether it is met, and the comparison in words."""
+
+
+def at_least(name: str, floor: float) -> Target:
+    return lambda scores: (scores[name] >= floor, f"{name} {scores[name]:.5g} >= {floor}")
+
+
+def near(name: str, value: float, tolerance: float) -> Target:
+    return lambda scores: (
+        abs(scores[name] - value) <= tolerance,
+        f"{name} {scores[name]:.5g} = {value} +- {tolerance}",
+    )
+
+
+def above(name: str, other: str) -> Target:
+    return lambda scores: (scores[name] > scores[other], f"{name} {scores[name]:.5g} > {other} {scores[other]:.5g}")
+
+
+@dataclass
+class Recipe:
+    targets: list[Target] = field(default_factory=list)
+    needs: dict[str, str] = field(default_factory=dict)
+    """A config key, and the recipe whose run it names."""
+
+
+RECIPES = {
+    "geoloc": Recipe([at_least("geoscore", 1500), above("geoscore", "geoscore_constant")]),
+    "regbench": Recipe(
+        [
+            near("ngram3_accuracy", 0.932, 0.01),
+            near("ngram3_tvd", 0.260, 0.015),
+            at_least("accuracy", 0.92),
+            above("accuracy", "ngram3_accuracy"),
+            above("ngram3_tvd", "tvd"),
+        ]
+    ),
+    "tokenizer": Recipe(),
+    "worldmodel": Recipe([above("psnr", "psnr_copy_last")], {"model.tokenizer": "tokenizer"}),
+    "video": Recipe(),
+    "video-conditioned": Recipe([], {"init.from": "video"}),
+    "video-actions": Recipe([above("psnr", "psnr_shuffled_actions")], {"init.from": "video-conditioned"}),
+    "warp": Recipe(),
+    "tryon": Recipe([above("ssim", "ssim_paste")], {"model.warp": "warp"}),
+}
+
+
+def with_earlier_stages(names: list[str]) -> list[str]:
+    ordered = []
+    for name in names:
+        ordered += [*with_earlier_stages(list(RECIPES[name].needs.values())), name]
+    return list(dict.fromkeys(ordered))
+
+
+def cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def read_test_scores(folder: Path) -> Scores:
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return {key.removeprefix("test/"): value for row in rows for key, value in row.items() if key.startswith("test/")}
+
+
+def train_and_check(name: str, seed: int, root: Path, fresh: bool) -> list[tuple[bool, str]]:
+    folder = root / f"{name}-seed{seed}"
+    earlier = [f"{key}={root / f'{stage}-seed{seed}'}" for key, stage in RECIPES[name].needs.items()]
+    arguments = [f"recipe:{name}", f"seed={seed}", *earlier, "--run-dir", str(folder), *["--fresh"] * fresh]
+    started = cpu_seconds()
+    status = subprocess.run([sys.executable, "-m", "unpause", "train", *arguments]).returncode
+    if status != 0:
+        return [(False, f"unpause train exited with {status}")]
+    scores = read_test_scores(folder)
+    return [(True, f"{cpu_seconds() - started:.0f} CPU-seconds"), *(target(scores) for target in RECIPES[name].targets)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=", ".join(RECIPES))
+    parser.add_argument("--seed", type=int, nargs="+", default=[23])
+    parser.add_argument("--root", type=Path, default=Path("runs/recipes"), help="where the runs go (%(default)s)")
+    parser.add_argument("--fresh", action="store_true", help="move earlier runs aside and train again")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.recipes) - set(RECIPES):
+        parser.error(f"unknown recipe {', '.join(sorted(unknown))}. The recipes are {', '.join(RECIPES)}")
+
+    results = [
+        (met, f"{name}, seed {seed}: {words}")
+        for seed in arguments.seed
+        for name in with_earlier_stages(arguments.recipes or list(RECIPES))
+        for met, words in train_and_check(name, seed, arguments.root, arguments.fresh)
+    ]
+    print()
+    for met, line in results:
+        print("ok    " if met else "FAILED", line)
+    return 0 if all(met for met, _ in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
