@@ -130,7 +130,8 @@ class Values(Watch):
 
     def __init__(self, target: Any, copied: bool) -> None:
         super().__init__(target)
-        self._copied, self._writes = copied, self._write_count()
+        self._copied = copied
+        self._writes = self._write_count()
         self._seen = self._view().clone() if isinstance(target, torch.Tensor) else self._view().copy()
 
     def _write_count(self) -> int:
