@@ -1,8 +1,14 @@
 """The arguments that the commands which take a config share."""
 
 import argparse
+import dataclasses
+import os
+import re
+from pathlib import Path
 
-from unpause.config.request import Destination, Request
+from unpause.cli.old_flags import Switch, add_old_flags, read_flags
+from unpause.config.request import Destination, LoadedConfig, Request
+from unpause.errors import Refused
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,25 +18,90 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CONFIG | KEY=VALUE",
         help="YAML files, recipe:NAME or preset:NAME, merged from left to right; then overrides such as seed=1",
     )
+    parser.add_argument("-d", "--debug", action=Switch, default=False, help="open the debugger on an error")
     folder = parser.add_argument_group("the run folder (by default runs/, the config's name and a hash of it)")
     folder.add_argument("--run-dir", metavar="DIR", help="use this folder")
     folder.add_argument("-n", "--name", help="use runs/NAME")
     folder.add_argument("-r", "--resume", metavar="RUN", help="continue this run or checkpoint; needs no CONFIG")
-    parser.add_argument("-d", "--debug", action="store_true", help="open the debugger on an error")
+    add_old_flags(parser)
 
 
 def read_request(arguments: argparse.Namespace) -> Request:
-    from pathlib import Path
+    if arguments.resume and arguments.resume_from_checkpoint:
+        raise Refused("-r and --resume_from_checkpoint both name what to continue. Keep one of them.")
+    resume = arguments.resume or arguments.resume_from_checkpoint or None
+    loaded = _load(arguments, resume)
+    if arguments.postfix:
+        loaded = dataclasses.replace(loaded, stem=loaded.stem + arguments.postfix)
+    destination = _destination(arguments, resume, loaded)
+    return Request(loaded, destination, debug=arguments.debug, command=("unpause", *arguments.argv))
 
+
+def config_words(arguments: argparse.Namespace) -> list[str]:
+    """The configs and overrides in the order in which they were typed, whether after -b or not."""
+    words, typed = [*arguments.config, *arguments.base], list(arguments.argv)
+    places = []
+    for word in words:
+        place = next(
+            (at for at, text in enumerate(typed) if text in (word, f"--base={word}", f"--config={word}")), None
+        )
+        if place is not None:
+            typed[place] = None  # A word may be typed twice.
+        places.append(len(typed) if place is None else place)
+    return [word for _, word in sorted(zip(places, words, strict=True), key=lambda pair: pair[0])]
+
+
+def _load(arguments: argparse.Namespace, resume: str | None) -> LoadedConfig:
+    from unpause.config import old_runs
     from unpause.config.load import load_config, load_stored
     from unpause.config.sources import is_override
-    from unpause.runs.folder import find_run
+    from unpause.runs.folder import find_run, runs_root
 
-    if arguments.resume and all(map(is_override, arguments.config)):
-        path = Path(arguments.resume)
-        run = find_run(str(path.parent.parent) if path.suffix == ".ckpt" else arguments.resume)
-        loaded = load_stored(run.resolved, arguments.config)
-    else:
-        loaded = load_config(arguments.config)
-    destination = Destination(arguments.run_dir, arguments.name, arguments.resume)
-    return Request(loaded, destination, debug=arguments.debug, command=("unpause", *arguments.argv))
+    words = config_words(arguments)
+    if resume is None:
+        return load_config(words, read_flags(arguments, None))
+    files = [word for word in words if not is_override(word) and not word.startswith("preset:")]
+    overrides = [word for word in words if is_override(word)]
+    folder = old_runs.old_run_folder(resume)
+    if not Path(resume).expanduser().exists():
+        named = Path(arguments.logdir or runs_root(), resume)
+        folder = named if named.is_dir() else find_run(resume).path
+
+    if not (folder / "resolved.yaml").is_file():
+        flags = read_flags(arguments, str(old_runs.old_checkpoint(resume)))
+        saved = [] if flags.config_path or flags.config_name else old_runs.old_config_files(resume)
+        if not (saved or words or flags.config_path or flags.config_name):
+            raise Refused(f"No config was saved beside {resume}. Name the one that it was trained with.")
+        return load_config(words, dataclasses.replace(flags, saved_configs=tuple(map(str, saved))))
+    flags = read_flags(arguments, None)
+    if files or flags.config_path or flags.config_name or not all(map(_fits_a_stored_config, overrides)):
+        return load_config(words, flags)
+    return load_stored(folder / "resolved.yaml", overrides, flags)
+
+
+def _fits_a_stored_config(override: str) -> bool:
+    """An override that chooses from a Hydra group needs the tree, and so does a key that only the tree has."""
+    from unpause.config.dialects.translation import SECTIONS
+
+    key = override.partition("=")[0].lstrip("+~")
+    return re.split(r"[.\[]", key)[0] in (*SECTIONS, "lightning") and key not in ("model", "trainer")
+
+
+def _destination(arguments: argparse.Namespace, resume: str | None, loaded: LoadedConfig) -> Destination:
+    """The command line wins over a folder that the config or a preset asks for."""
+    from unpause.runs.folder import runs_root
+
+    asked = loaded.destination
+    name = arguments.name + arguments.postfix if arguments.name else None
+    root = arguments.logdir or (None if os.environ.get("UNPAUSE_ROOT") else asked.root)
+    if arguments.debug and not resume and loaded.config.compat.stand_ins:
+        root = str(Path(root or runs_root(), "debug_runs"))
+    run_dir = arguments.run_dir or (None if name or resume else asked.run_dir)
+    resume = resume or asked.resume
+    if run_dir and not arguments.run_dir and not resume and _holds_an_old_run(Path(run_dir)):
+        run_dir, resume = None, run_dir  # The script continued from its own folder without being told to.
+    return Destination(run_dir, name, resume, root)
+
+
+def _holds_an_old_run(folder: Path) -> bool:
+    return (folder / "last.ckpt").exists() and not (folder / "run.json").exists()

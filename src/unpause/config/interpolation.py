@@ -4,6 +4,7 @@ OmegaConf parses the text. The look-ups are done here, because OmegaConf's own h
 first bad key whether it is needed or not, and keep resolvers in one table that the user's code also writes to.
 """
 
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -27,6 +28,8 @@ _NO_DEFAULT: Any = object()
 class Unresolved:
     """Stands where a value could not be resolved. That is an error only if the value turns out to be needed."""
 
+    key: str
+    """The key at fault, which may be one that this value interpolates."""
     message: str
 
 
@@ -46,6 +49,8 @@ def escaped(values: Any) -> Any:
     """Values that resolve to the given ones."""
 
     def escape(leaf: Any) -> Any:
+        if leaf == "???":
+            return "${oc.decode:'???'}"
         return re.sub(r"(\\*)\$\{(?!run:dir\})", r"\1\1\\${", leaf) if isinstance(leaf, str) else leaf
 
     return map_leaves(values, escape)
@@ -73,9 +78,16 @@ class Interpolator:
         tree: Mapping[str, Any],
         origins: Mapping[str, str],
         resolvers: Mapping[str, Callable[..., Any]] | None = None,
+        environment: Mapping[str, str] | None = None,
     ) -> None:
+        """`environment` has defaults for environment variables."""
         self._tree, self._origins = tree, origins
-        self._resolvers = {"oc.env": _environment, "oc.decode": _decode, "eval": _evaluate, "div_up": _divide_up}
+        self._resolvers = {
+            "oc.env": functools.partial(_variable, {**(environment or {}), **os.environ}),
+            "oc.decode": _decode,
+            "eval": _evaluate,
+            "div_up": _divide_up,
+        }
         self._resolvers |= {"run": _run, **(resolvers or {})}
         self._done: dict[Place, Any] = {}
         self._open: list[Place] = []
@@ -120,7 +132,7 @@ class Interpolator:
     def _resolve_text(self, text: str, place: Place) -> Any:
         if text == "???":
             fix = f"Set it in a file, or add {join_key(*place)}=VALUE to the command"
-            return Unresolved(f"{self._named(place)} has no value yet (???). {fix}.")
+            return Unresolved(join_key(*place), f"{self._named(place)} has no value yet (???). {fix}.")
         if place in self._open:
             circle = [join_key(*step) for step in self._open[self._open.index(place) :]]
             raise _Unresolvable(f"it refers to itself ({' -> '.join([*circle, circle[0]])})")
@@ -132,7 +144,7 @@ class Interpolator:
         except _Inherited as inherited:
             return inherited.args[0]
         except _Unresolvable as problem:
-            return Unresolved(f"{self._named(place)} cannot be resolved: {str(problem).rstrip()}")
+            return Unresolved(join_key(*place), f"{self._named(place)} cannot be resolved: {str(problem).rstrip()}")
         except RecursionError:
             raise Refused(f"{self._named(self._open[0])} goes through too many nested interpolations.") from None
         finally:
@@ -212,9 +224,9 @@ def _complete(value: Any) -> Any:
     return value
 
 
-def _environment(name: str, default: Any = _NO_DEFAULT) -> str | None:
-    if name in os.environ:
-        return os.environ[name]
+def _variable(environment: Mapping[str, str], name: str, default: Any = _NO_DEFAULT) -> str | None:
+    if name in environment:
+        return environment[name]
     if default is _NO_DEFAULT:
         raise ValueError(f"the environment variable {name} is not set. Set it, or write ${{oc.env:{name},DEFAULT}}")
     return None if default is None else str(default)

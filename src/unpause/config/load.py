@@ -1,43 +1,161 @@
 """Files and overrides to one checked Config."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from unpause.config import hydra_tree
 from unpause.config.check import check_config
-from unpause.config.interpolation import Interpolator, escaped, first_unresolved, without_unresolved
-from unpause.config.request import LoadedConfig
-from unpause.config.sources import is_override, read_source, recipe_files, with_file, with_override
+from unpause.config.dialects import hydra_style, lightning_cli, target_params
+from unpause.config.dialects.trainer_keys import modernised, settled
+from unpause.config.dialects.translation import Context, Translation, needed
+from unpause.config.interpolation import Interpolator, escaped, without_unresolved
+from unpause.config.keys import join_key, lookup, merged
+from unpause.config.preset import Preset, read_presets
+from unpause.config.request import Destination, Flags, LoadedConfig
+from unpause.config.sources import is_override, recipe_files, with_file
 from unpause.config.text import Document, read_yaml
+from unpause.config.written import Written, read_written, with_command_line
 from unpause.errors import Refused
 
 __all__ = ["check_config", "load_config", "load_stored", "recipe_files"]
 
+Dialect = Callable[[Mapping[str, Any], Context], Translation]
+_NO_FLAGS = Flags()
+_WITHOUT_PRESET: dict[Dialect, str] = {
+    target_params.translate: "scaled the rate (--scale_lr), loaded weights (--finetune) or logged images (media=true)",
+    hydra_style.translate: "added callbacks (ema, callbacks), loaded weights (init.from) or set torch's precision",
+}
 
-def load_config(arguments: Sequence[str]) -> LoadedConfig:
-    """Merge files, recipe:NAME and preset:NAME from left to right, then apply the overrides among them."""
-    files = [argument for argument in arguments if not is_override(argument)]
-    if not files:
+
+def load_config(arguments: Sequence[str], flags: Flags = _NO_FLAGS) -> LoadedConfig:
+    """Merge files and recipe:NAME from left to right, over any preset:NAME, then apply the overrides among them."""
+    overrides = [argument for argument in arguments if is_override(argument)]
+    named = [argument for argument in arguments if not is_override(argument)]
+    files = [*flags.saved_configs, *(name for name in named if not name.startswith("preset:"))]
+    preset = read_presets([name for name in named if name.startswith("preset:")])
+    # A tree's groups can be chosen only from the tree itself, not from the composed config that an old run saved.
+    if flags.saved_configs and "config_path" in preset.script and overrides:
+        files = files[len(flags.saved_configs) :]
+    flags = preset.complete(flags, with_tree=not (flags.saved_configs and not overrides))
+    if not (named or files or flags.config_path or flags.config_name or flags.config_dir):
         raise Refused("No config is named. Give a YAML file, or try recipe:geoloc.")
-    written = Document({}, {"": ", ".join(files)})
-    for file in files:
-        written = with_file(written, read_source(file))
-    stem = Path(files[0].removeprefix("recipe:")).stem
-    return _finish(written, [argument for argument in arguments if is_override(argument)], stem)
+    if flags.model and "." not in flags.model.partition(":")[0]:
+        raise Refused(f"--model {flags.model}: name the class with its module, as in --model my_module.MyModel.")
+    return _load(read_written(files, overrides, flags), preset, flags)
 
 
-def load_stored(resolved_yaml: Path, overrides: Sequence[str] = ()) -> LoadedConfig:
-    """A run's own native config, with overrides."""
+def load_stored(resolved_yaml: Path, overrides: Sequence[str] = (), flags: Flags = _NO_FLAGS) -> LoadedConfig:
+    """A run's own native config, with overrides. They may be in the style that the run was started in."""
     stored = read_yaml(resolved_yaml)
-    written = Document(escaped(stored.values), {"": str(resolved_yaml)} | stored.origins)
-    return _finish(written, overrides, resolved_yaml.parent.name)
+    document = Document(escaped(stored.values), {"": str(resolved_yaml)} | stored.origins)
+    original_yaml = resolved_yaml.with_name("config.yaml")
+    original = read_yaml(original_yaml) if original_yaml.is_file() else document
+    is_old_style = target_params.recognises(original.values)
+    respelt = [target_params.native_override(override) if is_old_style else override for override in overrides]
+    written = Written(with_command_line(document, respelt, flags), resolved_yaml.parent.name)
+    loaded = _load(written, Preset(), dataclasses.replace(flags, model=None))
+    if _dialect_of(Written(original, ""), flags) is _native and not loaded.config.compat.hydra_runtime:
+        return loaded
+    # A second stage reads config.yaml, so it must keep its style when the run is continued.
+    return dataclasses.replace(loaded, written=original.values)
 
 
-def _finish(written: Document, overrides: Sequence[str], stem: str) -> LoadedConfig:
-    for override in overrides:
-        written = with_override(written, override)
-    native = Interpolator(written.values, written.origins).resolve(written.values)
+def _load(written: Written, preset: Preset, flags: Flags) -> LoadedConfig:
+    dialect = _dialect_of(written, flags)
+    document, notes = preset.applied_to(written.document)
+    interpolator = _interpolator(dialect, document, written, preset, flags)
+    context = Context(document.origins, flags.model, preset.aliases, written.tree_keys, flags.old_checkpoint)
+    out = dialect(interpolator(document.values, {}).resolve(document.values), context)
+    if isinstance(out.own.get("trainer"), dict):
+        out.own["trainer"] = modernised(out.own["trainer"], "trainer", context, out)
+
+    said = _layered(out.native, out.own)
+    implied, script = preset.resolved(interpolator(document.values, escaped(without_unresolved(said))))
+    native = _layered(out.defaults, implied, out.native, out.own)
+    _finish(native, out, written, implied, flags)
+    origins = preset.document.origins | _native_origins(document.origins, out)
+
+    notes += [*out.notes, *written.notes, *flags.notes, *(f"Warning: {text}" for text in script.warnings if text)]
+    if out.unused:
+        notes.append(f"Warning: these do nothing here: {', '.join(dict.fromkeys(out.unused))}.")
+    if dialect in _WITHOUT_PRESET and not preset.name:
+        notes.append(f"No preset is given. The old script may also have {_WITHOUT_PRESET[dialect]}.")
+    destination = Destination(
+        run_dir=written.run_dir or script.run_dir, resume=out.resume, root=out.root or script.root
+    )
+    stem = written.stem or preset.name
+    return LoadedConfig(check_config(needed(native), origins), document.values, stem, origins, (*notes,), destination)
+
+
+def _native(config: Mapping[str, Any], context: Context) -> Translation:
+    return Translation(own=dict(config))
+
+
+def _dialect_of(written: Written, flags: Flags) -> Dialect:
+    values = written.document.values
+    if target_params.recognises(values):
+        return target_params.translate
+    if written.tree is None and lightning_cli.recognises(values):
+        return lightning_cli.translate
+    if written.tree or flags.model or hydra_style.recognises(values):
+        return hydra_style.translate
+    return _native
+
+
+def _interpolator(
+    dialect: Dialect, document: Document, written: Written, preset: Preset, flags: Flags
+) -> Callable[[dict[str, Any], dict[str, Any]], Interpolator]:
+    def make(values: dict[str, Any], native: dict[str, Any]) -> Interpolator:
+        """Keys are looked up as the user wrote them, then in the native form, then in the preset."""
+        origins = preset.document.origins | document.origins
+        tree = merged(merged(preset.document.values, native), values)
+        if dialect is hydra_style.translate:
+            resolvers, environment = hydra_tree.resolvers(written.hydra), hydra_tree.environment(written.tree)
+            return Interpolator(tree, origins, resolvers, environment)
+        if dialect is target_params.translate:
+            tree = target_params.VARIABLES | dict(flags.variables) | tree
+        return Interpolator(tree, origins)
+
+    return make
+
+
+def _layered(*layers: dict[str, Any]) -> dict[str, Any]:
+    document = Document({}, {})
+    for layer in layers:
+        document = with_file(document, Document(layer, {}))
+    return dict(document.values)
+
+
+def _finish(native: dict[str, Any], out: Translation, written: Written, implied: dict[str, Any], flags: Flags) -> None:
+    """The settings that depend on more than one layer."""
     if "vars" in native:
         native["vars"] = without_unresolved(native["vars"])
-    if unresolved := first_unresolved(native):
-        raise Refused(unresolved.message)
-    return LoadedConfig(check_config(native, written.origins), written.values, stem, written.origins)
+    if isinstance(native.get("trainer"), dict):
+        native["trainer"] = settled(native["trainer"], out.parallel_strategy)
+    if written.tree:
+        folders = _as_list(native.get("import_path")) + _as_list(implied.get("import_path")) + [written.tree.parent]
+        native["import_path"] = [each for at, each in enumerate(folders) if each not in (".", *folders[:at])]
+    if flags.train is not None or flags.test is not None:
+        stages = _as_list(native.get("stages", ["fit"]))
+        if flags.train is False:
+            stages = [stage for stage in stages if stage != "fit"] or ["test"]
+        if flags.test is not None:
+            stages = [stage for stage in stages if stage != "test"] + ["test"] * flags.test
+        native["stages"] = stages
+    if lookup(native, "lr") == {"scale": "none"}:
+        del native["lr"]  # --scale_lr False, for a config that sets no rate.
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list) else [] if value is None else [value]
+
+
+def _native_origins(written: Mapping[str, str], out: Translation) -> dict[str, str]:
+    origins = dict(written)
+    for native_key, source in out.sources.items():
+        for key, origin in written.items():
+            if not source or f"{key}.".startswith(f"{source}."):
+                origins[join_key(native_key, key[len(source) :].lstrip("."))] = origin
+    return origins | {key: origin for key, origin in written.items() if key.partition(".")[0] in out.own}

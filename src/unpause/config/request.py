@@ -18,6 +18,37 @@ def origin_of(origins: Mapping[str, str], key: str) -> str:
 
 
 @dataclass(frozen=True)
+class Destination:
+    run_dir: str | None = None
+    name: str | None = None
+    resume: str | None = None
+    """A run or a checkpoint to continue."""
+    root: str | None = None
+    """Where named and unnamed runs go, in place of runs/."""
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the options of a command line add to its configs and overrides."""
+
+    settings: tuple[tuple[str, Any, str], ...] = ()
+    """A native key, its value, and the flag that set it."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """The old scripts' flags by name, for a config to interpolate."""
+    train: bool | None = None
+    test: bool | None = None
+    config_path: str | None = None
+    config_name: str | None = None
+    config_dir: str | None = None
+    model: str | None = None
+    old_checkpoint: str | None = None
+    """The checkpoint of another launcher that the run continues."""
+    saved_configs: tuple[str, ...] = ()
+    """The configs that lie beside it."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class LoadedConfig:
     config: Config
     written: Mapping[str, Any]
@@ -28,19 +59,11 @@ class LoadedConfig:
     """Where each dotted native key was set: a file with its line, or the command line."""
     notes: tuple[str, ...] = ()
     """Lines to show at launch: what was mapped, what no longer does anything."""
+    destination: Destination = field(default_factory=Destination)
+    """The folder that the config or a preset asks for. The request's own destination takes it into account."""
 
     def where(self, key: str) -> str:
         return origin_of(self.origins, key)
-
-
-@dataclass(frozen=True)
-class Destination:
-    run_dir: str | None = None
-    name: str | None = None
-    resume: str | None = None
-    """A run or a checkpoint to continue."""
-    root: str | None = None
-    """Where named and unnamed runs go, in place of runs/."""
 
 
 @dataclass(frozen=True)

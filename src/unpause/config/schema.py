@@ -106,6 +106,8 @@ class Config(Section):
     compat: Compat = Field(default_factory=Compat)
     """What code written for an older script needs."""
     import_path: list[str] = Field(default_factory=list)
+    may_change: list[str] = Field(default_factory=list)
+    """Keys that cannot change the result, each with all below it. They may differ between launches."""
     vars: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("stages")

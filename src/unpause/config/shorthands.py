@@ -7,6 +7,7 @@ from typing import Any
 SWITCHES = ("ema", "guard", "media")
 """Sections that `true` switches on with their defaults, and `false` off."""
 COLLECTIONS = ("callbacks", "loggers")
+_LISTS = ("stages", "import_path", "may_change")
 _ONE_KEY = {"init": "from", "lr": "base"}
 _NULL_MEANS_DEFAULT = ("trainer", "checkpoint", "state", "torch", "compat", "vars", "import_path")
 
@@ -21,9 +22,9 @@ def spelt_out(native: Mapping[str, Any]) -> dict[str, Any]:
             config[key] = None
         elif key in _ONE_KEY and isinstance(value, str | float | int | list):
             config[key] = {_ONE_KEY[key]: value}
-        elif key in ("stages", "import_path") and isinstance(value, str):
+        elif key in _LISTS and isinstance(value, str):
             config[key] = [value]
-        elif key in ("stages", "import_path") and isinstance(value, tuple):
+        elif key in _LISTS and isinstance(value, tuple):
             config[key] = list(value)
         elif key in COLLECTIONS:
             named = by_name(value, key).items()
@@ -39,19 +40,23 @@ def by_name(entries: Any, section: str) -> dict[str, Any]:
     """Callbacks or loggers as a mapping. In a list, an entry is named after its class."""
     if entries is None or entries is False:
         return {}
-    if isinstance(entries, Mapping) and "_target_" not in entries:
+    if isinstance(entries, Mapping) and not _class_of(entries):
         return {str(name): entry for name, entry in entries.items()}
     named: dict[str, Any] = {}
     for entry in entries if isinstance(entries, list | tuple) else [entries]:
         if isinstance(entry, str):
             name, entry = (entry, {}) if section == "loggers" else (_name_of(entry), {"_target_": entry})
-        elif isinstance(entry, Mapping) and len(entry) == 1 and "_target_" not in entry:
+        elif isinstance(entry, Mapping) and len(entry) == 1 and not _class_of(entry):
             ((name, entry),) = entry.items()
             entry = {} if entry is None else entry
         else:
-            name = _name_of(entry.get("_target_", len(named)) if isinstance(entry, Mapping) else type(entry))
+            name = _name_of(_class_of(entry) or len(named) if isinstance(entry, Mapping) else type(entry))
         named[_unused(str(name), named)] = entry
     return named
+
+
+def _class_of(node: Mapping[str, Any]) -> Any:
+    return node.get("_target_") or (node["target"] if isinstance(node.get("target"), str) else None)
 
 
 def _name_of(target: Any) -> str:

@@ -83,7 +83,7 @@ def dump_yaml(mapping: Mapping[str, Any]) -> str:
     return yaml.dump(dict(mapping), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
-def read_yaml(path: Path, label: str | None = None) -> Document:
+def read_yaml(path: Path, label: str | None = None, may_be_list: bool = False) -> Document:
     """The mapping in a file. Messages call the file by `label`, or else by its path."""
     label = label or str(path)
     text = _read_text(path, label)
@@ -93,11 +93,11 @@ def read_yaml(path: Path, label: str | None = None) -> Document:
         raise Refused(_explain(error, text, label)) from None
     except (yaml.YAMLError, ValueError, KeyError) as error:
         raise Refused(f"{label} is not valid YAML: {str(error).splitlines()[0]}.") from None
-    if not isinstance(values, dict | None):
+    if not isinstance(values, dict | None) and not (may_be_list and isinstance(values, list)):
         raise Refused(
             f"{label} is not a config. Write it as `key: value` lines, such as `model: {{_target_: my.Model}}`."
         )
-    return Document(values or {}, {key: f"{label}, line {line}" for key, line in lines.items()})
+    return Document({} if values is None else values, {key: f"{label}, line {line}" for key, line in lines.items()})
 
 
 def parse_value(text: str) -> Any:

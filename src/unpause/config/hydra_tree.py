@@ -1,0 +1,192 @@
+"""Has Hydra compose a config tree, and answers the resolvers that Hydra would offer it."""
+
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unpause.config.interpolation import RUN_DIR
+from unpause.config.keys import join_key, lookup, walk
+from unpause.config.sources import COMMAND_LINE
+from unpause.config.text import Document, read_yaml
+from unpause.errors import Refused, did_you_mean
+
+_USUAL_FOLDERS = ("configs", "conf", "config")
+_USUAL_NAMES = ("config", "train")
+
+
+@dataclass(frozen=True)
+class Tree:
+    folder: Path
+    name: str
+
+    def has_group(self, key: str) -> bool:
+        return key.startswith("hydra/") or os.path.isdir(self.folder / key.partition("@")[0])  # noqa: PTH112
+
+    @property
+    def parent(self) -> str:
+        """The folder that holds the tree, and with it the script and the code beside that."""
+        return os.path.relpath(self.folder.resolve().parent)
+
+
+@dataclass(frozen=True)
+class Composed:
+    document: Document
+    hydra: dict[str, Any]
+    """Hydra's own node."""
+    notes: list[str]
+
+
+def find_tree(folder: str | None, name: str | None) -> Tree:
+    if folder is None:
+        folder = next((usual for usual in _USUAL_FOLDERS if Path(usual).is_dir()), ".")
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise Refused(f"{folder} is not a folder. Give --config-path DIR, counted from the working directory.")
+    names = [path.stem for path in Path(folder).glob("*.yaml")]
+    name = (name or next((usual for usual in _USUAL_NAMES if usual in names), "config")).removesuffix(".yaml")
+    if not os.path.isfile(Path(folder, f"{name}.yaml")):  # noqa: PTH113
+        raise Refused(f"{folder} holds no {name}.yaml.{did_you_mean(name, names, '--config-name ')}")
+    return Tree(Path(folder), name)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def compose(tree: Tree, overrides: Sequence[str], search: str | None = None) -> Composed:
+    """`search` is one more folder of groups."""
+    try:
+        import hydra
+    except ImportError:
+        raise Refused(f"{tree.folder} is a Hydra tree, which needs Hydra: pip install 'unpause[hydra]'") from None
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    # The Trainer's arguments and the seed may be set whether or not the tree lists them.
+    given = [f"++{text}" if re.match(r"trainer\.\w+=|seed=", text) else text for text in overrides]
+    if search:
+        given.append(f"hydra.searchpath=['file://{Path(search).absolute()}']")
+    notes: list[str] = []
+    try:
+        # At 1.1, Hydra still takes the spellings of older trees, with warnings meant for their authors.
+        with _reading_with_our_loader() as files, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with hydra.initialize_config_dir(str(tree.folder.absolute()), job_name="train", version_base="1.1"):
+                composed = _compose_without_plugins(tree.name, given, notes)
+    except (hydra.errors.HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
+        raise Refused(f"{tree.folder / tree.name}.yaml cannot be composed: {_explain(error)}") from None
+    values: Any = OmegaConf.to_container(composed, resolve=False)
+    own = values.pop("hydra")
+    origins = {"": f"{tree.folder / tree.name}.yaml"} | _origins(values, files)
+    origins |= {key_of(text): COMMAND_LINE for text in overrides if not tree.has_group(key_of(text))}
+    return Composed(Document(values, origins), own, notes + _folder_warnings(own, values))
+
+
+def _compose_without_plugins(name: str, overrides: list[str], notes: list[str]) -> Any:
+    """A tree may choose a launcher, a sweeper or a log format. None is used here, so none needs to be installed."""
+    import hydra
+    from hydra.core.config_store import ConfigStore
+
+    emptied = set()
+    while True:
+        try:
+            composed = hydra.compose(name, overrides, return_hydra_config=True)
+            break
+        except hydra.errors.MissingConfigException as missing:
+            group, _, option = (missing.missing_cfg_file or "").rpartition("/")
+            if not group.startswith("hydra/") or (group, option) in emptied:
+                raise
+            emptied.add((group, option))
+            ConfigStore.instance().store(name=option, node={}, group=group, package=group.replace("/", "."))
+    for group, command in ("hydra/launcher", "submit"), ("hydra/sweeper", "sweep"):
+        if composed.hydra.runtime.choices.get(group) not in (None, "basic"):
+            notes.append(f"Warning: {group} does nothing here. `unpause {command}` takes its place.")
+    return composed
+
+
+@contextlib.contextmanager
+def _reading_with_our_loader() -> Iterator[dict[str, Document]]:
+    """Hydra has no hook for reading a file, and OmegaConf's loader has no limits and keeps no line numbers."""
+    from omegaconf import OmegaConf
+
+    original, files = OmegaConf.load, {}
+
+    def load(file: Any) -> Any:
+        name = getattr(file, "name", None)
+        if not isinstance(name, str) or f"{os.sep}hydra{os.sep}conf{os.sep}" in name:
+            return original(file)
+        if name not in files:
+            files[name] = read_yaml(Path(name), os.path.relpath(name), may_be_list=True)
+        return OmegaConf.create(files[name].values)
+
+    OmegaConf.load = staticmethod(load)  # type: ignore[method-assign, assignment]
+    try:
+        yield files
+    finally:
+        OmegaConf.load = staticmethod(original)  # type: ignore[method-assign]
+
+
+def _origins(values: dict[str, Any], files: Mapping[str, Document]) -> dict[str, str]:
+    """Hydra does not say where a value came from. It is the file that holds it under the longest end of its key."""
+    written = {
+        (key, "" if isinstance(value, dict) else repr(value)): file.origins[key]
+        for file in files.values()
+        for key, value in walk(file.values)
+        if key in file.origins
+    }
+    origins = {}
+    for key, value in walk(values):
+        names, spelling = key.split("."), "" if isinstance(value, dict) else repr(value)
+        ends = ((join_key(*names[start:]), spelling) for start in range(len(names)))
+        if end := next((end for end in ends if end in written), None):
+            origins[key] = written[end]
+    return origins
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, RecursionError):
+        return "its defaults lists include each other without end."
+    text = str(error).partition("\nConfig search path")[0].strip()
+    options = getattr(error, "options", None)
+    if options and (hint := did_you_mean(str(error.missing_cfg_file).rpartition("/")[2], options)):  # type: ignore[attr-defined]
+        return f"{text.splitlines()[0]}.{hint}"
+    cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ and "Could not override" not in text else ""
+    return text + cause
+
+
+def _folder_warnings(own: dict[str, Any], values: dict[str, Any]) -> list[str]:
+    changes_folder = lookup(own, "job.chdir")
+    has_own_folder = lookup(own, "run.dir") != "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+    if changes_folder or (changes_folder is None and has_own_folder and "runtime.output_dir" not in repr(values)):
+        return [
+            "Warning: Hydra gave each run its own working directory, and here it stays as it is. "
+            "Files that the code writes to relative paths are shared between runs."
+        ]
+    return []
+
+
+def resolvers(own: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    """Time and Hydra's output folder are made constant, so that the same command gives the same config."""
+    fixed = {
+        **dict.fromkeys(("runtime.output_dir", "run.dir", "sweep.dir"), RUN_DIR),
+        **{"runtime.cwd": str(Path.cwd()), "job.name": "train", "job.num": 0, "job.id": 0, "sweep.subdir": ""},
+    }
+
+    def hydra(key: str) -> Any:
+        value = fixed.get(key, lookup(own, key, "???"))
+        if value == "???":
+            raise ValueError(f"${{hydra:{key}}} has no value here. Set the key itself")
+        return value
+
+    return {"hydra": hydra, "now": lambda *pattern: "undated"}
+
+
+def environment(tree: Tree | None) -> dict[str, str]:
+    """What rootutils sets at the top of the scripts that were made from lightning-hydra-template."""
+    start = tree.folder.resolve().parent if tree else Path.cwd()
+    marked = (folder for folder in (start, *start.parents) if (folder / ".project-root").exists())
+    return {"PROJECT_ROOT": str(next(marked, start))}

@@ -1,0 +1,67 @@
+"""A preset: what an old script did that its configs do not say."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from unpause.config.dialects.translation import needed
+from unpause.config.interpolation import Interpolator
+from unpause.config.keys import lookup, merged, nested
+from unpause.config.request import Flags, origin_of
+from unpause.config.sources import COMMAND_LINE, read_source, with_file
+from unpause.config.text import Document
+
+
+@dataclass(frozen=True)
+class Script:
+    """The part of a preset's `script` section that may interpolate the user's config."""
+
+    root: str | None = None
+    run_dir: str | None = None
+    warnings: Sequence[str | None] = ()
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str = ""
+    document: Document = field(default_factory=lambda: Document({}, {}))
+    """Its native sections."""
+    script: Mapping[str, Any] = field(default_factory=dict)
+    """How the script found its config, its model and its folder. This never reaches a run."""
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        return self.script.get("aliases", {})
+
+    def complete(self, flags: Flags, with_tree: bool) -> Flags:
+        """The flags, with those that the script had built in."""
+        names = ("config_path", "config_name", "model") if with_tree else ("model",)
+        built_in = {name: self.script.get(name) for name in names}
+        return dataclasses.replace(flags, **{name: getattr(flags, name) or value for name, value in built_in.items()})
+
+    def applied_to(self, written: Document) -> tuple[Document, list[str]]:
+        """The user's config without the placeholders that the script always replaced, and a line about each."""
+        values, notes = written.values, []
+        for key, rule in self.script.get("replaces", {}).items():
+            origins = [origin_of(written.origins, name) for name in (key, rule["set_by"])]
+            is_set = lookup(values, rule["set_by"]) is not None or origins[0].startswith(COMMAND_LINE)
+            if lookup(values, key) == rule["written"] and not is_set:
+                values = merged(values, nested(key, rule["used"]))
+                notes.append(f"{origins[0]}: {key} is taken as {rule['used']}, {rule['why']}.")
+        return Document(values, written.origins), notes
+
+    def resolved(self, interpolator: Interpolator) -> tuple[dict[str, Any], Script]:
+        """A value that cannot be resolved is left open, since the user may have set its key."""
+        names = {known.name for known in dataclasses.fields(Script)} & self.script.keys()
+        script = {name: needed(interpolator.resolve(self.script[name], ("script", name))) for name in names}
+        return interpolator.resolve(self.document.values), Script(**script)
+
+
+def read_presets(names: Sequence[str]) -> Preset:
+    document = Document({}, {})
+    for name in names:
+        document = with_file(document, read_source(name))
+    sections = {key: value for key, value in document.values.items() if key != "script"}
+    name = names[0].removeprefix("preset:") if names else ""
+    return Preset(name, Document(sections, document.origins), document.values.get("script", {}))

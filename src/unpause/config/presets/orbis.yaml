@@ -1,0 +1,23 @@
+# main.py of lmb-freiburg/orbis, with the callbacks that it loads for a config that lists none.
+script:
+  root: ${oc.env:${eval:'"TK" if "first_stage" in "${model.target}" and "second_stage" not in "${model.target}" else "WM"'}_WORK_DIR,logs}
+  aliases: {callbacks.logging.ImageLogger: main.ImageLogger}
+
+stages: [fit]
+
+trainer:
+  devices: ${oc.decode:${oc.env:SLURM_NTASKS_PER_NODE,auto}}
+  num_nodes: ${oc.decode:${oc.env:SLURM_NNODES,1}}
+  max_epochs: 100
+  precision: 16-mixed
+  # --profiler false switches it off.
+  profiler:
+    _target_: pytorch_lightning.profilers.PyTorchProfiler
+    schedule: {_target_: torch.profiler.schedule, skip_first: 5, wait: 1, warmup: 1, active: 3, repeat: 2}
+    on_trace_ready: {_target_: torch.profiler.tensorboard_trace_handler, dir_name: "${run:dir}/logs"}
+
+checkpoint: {every: 2000, keep_every: 1ep}
+media: {every: 2000, max_images: 8, doubling: false, per_epoch: true, splits: [train, val]}
+loggers: {tensorboard: {}, csv: null}
+compat:
+  model_attributes: {num_iters_per_epoch: steps_per_epoch}

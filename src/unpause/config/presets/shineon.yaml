@@ -1,0 +1,87 @@
+# train.py and test.py of andrewjong/ShineOn-Virtual-Tryon, for the warp model on the VVT data.
+# An option --NAME becomes model.hparams.NAME. To test: stages=test init.from=CHECKPOINT.
+script:
+  root: ${model.hparams.experiments_dir}
+
+model:
+  _target_: models.warp_model.WarpModel
+  hparams:
+    _target_: argparse.Namespace
+    name: unnamed_experiment
+    model: warp
+    experiments_dir: experiments
+    loglevel: info
+    is_train: ${eval:'"fit" in "${stages}"'}
+    checkpoint: ${oc.select:init.from,''}
+
+    # data
+    dataset: vvt
+    vvt_dataroot: /data_hdd/fw_gan_vvt
+    warp_cloth_dir: null
+    datamode: ${eval:'"train" if ${.is_train} else "test"'}
+    no_shuffle: ${eval:'not ${.is_train}'}
+    batch_size: 8
+    workers: 4
+    val_fraction: ${eval:'0.01 if ${.is_train} else 0'}
+    cloth_mask_threshold: 240
+    image_scale: 1
+    fine_width: 192
+    fine_height: 256
+    radius: 5
+    visualize_flow: false
+    n_frames_total: 1
+    n_frames_now: ${.n_frames_total}
+
+    # network; the script sorted both lists of inputs
+    person_inputs: [agnostic, cocopose]
+    cloth_inputs: [cloth]
+    ngf: 64
+    grid_size: 5
+    activation: null
+    self_attn: false
+    num_attn: 2
+    flow_warp: false
+
+    # training
+    lr: 1e-4
+    keep_epochs: 5
+    decay_epochs: 5
+    accumulated_batches: 1
+    val_check_interval: 0.125
+    limit_train_batches: 1.0
+    limit_val_batches: 1.0
+    fast_dev_run: false
+    display_count: 200
+    save_count: 10000
+    precision: 16
+    gpu_ids: [0]
+    distributed_backend: ddp
+
+    # testing
+    result_dir: test_results
+    tryon_list: null
+    random_tryon: false
+
+seed: 420
+stages: [fit]
+
+trainer:
+  devices: ${model.hparams.gpu_ids}
+  precision: ${model.hparams.precision}
+  max_epochs: ${eval:'${model.hparams.keep_epochs} + ${model.hparams.decay_epochs}'}
+  accumulate_grad_batches: ${model.hparams.accumulated_batches}
+  val_check_interval: ${model.hparams.val_check_interval}
+  limit_train_batches: ${model.hparams.limit_train_batches}
+  limit_val_batches: ${model.hparams.limit_val_batches}
+  fast_dev_run: ${model.hparams.fast_dev_run}
+  use_distributed_sampler: false  # the model builds its own
+  profiler: simple
+
+checkpoint:
+  monitor: val_checkpoint_on
+  keep_best: 5
+  keep_every: ${model.hparams.save_count}
+
+loggers: {tensorboard: {}}
+compat: {pass_hparams_to: override_hparams}
+may_change: [model.hparams.workers, model.hparams.loglevel, model.hparams.save_count]
