@@ -1,0 +1,15 @@
+"""The moment before an epoch's loaders are built. `on_train_epoch_start` comes after it."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def before_train_loaders(trainer: Any, visit: Callable[[], None]) -> None:
+    """Calls `visit` before every epoch, whether or not the loaders are then built anew."""
+    setup_data = trainer.fit_loop.setup_data
+
+    def visit_first() -> None:
+        visit()
+        setup_data()
+
+    trainer.fit_loop.setup_data = visit_first

@@ -1,0 +1,116 @@
+"""metrics.csv, derived from metrics.jsonl, so that the two never disagree."""
+
+import csv
+import io
+import json
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.utilities import rank_zero_only
+
+from unpause import terminal
+from unpause.runs.files import partial_path
+from unpause.runs.folder import RunFolder
+
+_SECONDS_BETWEEN_UPDATES = 10
+
+
+class CsvCopy:
+    """Keeps a table up to date with a growing file of JSON rows. The rows of one step share a line."""
+
+    def __init__(self, source: Path, target: Path) -> None:
+        self._source, self._target = source, target
+        self._columns: list[str] = []
+        # The last line may still grow, so each update begins with it: at these offsets in the two files.
+        self._source_offset = self._target_offset = 0
+
+    def update(self) -> None:
+        names = (name for _, row in self._merged_rows(self._source_offset) for name in row)
+        columns = list(dict.fromkeys(["step", "epoch", *self._columns, *names]))
+        partial = partial_path(self._target)
+        try:
+            if columns == self._columns and self._target.exists():
+                with self._target.open("r+b") as file:
+                    file.seek(self._target_offset)
+                    self._write_rows(file, self._source_offset)
+            else:
+                self._columns = columns
+                with partial.open("wb") as file:
+                    file.write(_line(columns))
+                    self._write_rows(file, 0)
+                partial.replace(self._target)
+        except OSError:
+            self._columns, self._source_offset = [], 0
+            partial.unlink(missing_ok=True)
+            raise
+
+    def _write_rows(self, file: Any, offset: int) -> None:
+        self._source_offset, self._target_offset = offset, file.tell()
+        for start, row in self._merged_rows(offset):
+            self._source_offset, self._target_offset = start, file.tell()
+            file.write(_line(row.get(name) for name in self._columns))
+        file.truncate()
+
+    def _merged_rows(self, offset: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each with the offset at which it starts. A name that repeats within a step starts a new line."""
+        if not self._source.exists():
+            return
+        start, merged = offset, {}
+        with self._source.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                row = json.loads(line)
+                if merged and (row["step"] != merged["step"] or (row.keys() & merged.keys()) - {"step", "epoch"}):
+                    yield start, merged
+                    start, merged = offset, {}
+                merged |= row
+                offset += len(line)
+        if merged:
+            yield start, merged
+
+
+def _line(cells: Iterable[Any]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue().encode()
+
+
+class Csv:
+    """Mixed into Lightning's Logger."""
+
+    name = "csv"
+    version = ""
+    follows_metrics_file = True
+    """It belongs after the logger that writes metrics.jsonl, and is never the model's `self.logger`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
+        self._folder = folder
+        self._copy = CsvCopy(folder.metrics, folder.path / "metrics.csv")
+        self._lock = threading.Lock()
+        self._updated = time.monotonic()
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._folder.path)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def log_metrics(self, metrics: Any, step: int | None = None) -> None:
+        if time.monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES:
+            self.close()
+
+    @rank_zero_only
+    def close(self) -> None:
+        with self._lock:
+            try:
+                self._copy.update()
+            except (OSError, ValueError) as error:
+                terminal.warn(f"Cannot update {self._folder}/metrics.csv: {error}. The run goes on.")
+            self._updated = time.monotonic()
