@@ -103,6 +103,7 @@ def test_replayed_batches_leave_gradients_intact_under_autocast():
         ({"carry": "bptt"}, "needs n_context"),
         ({"carry": "reset", "n_context": -1}, "from 0 up"),
         ({"n_context": 2}, "no effect"),
+        ({"optimizer": functools.partial(torch.optim.SGD, lr=0.1)}, "Remove lr from the optimizer"),
     ],
 )
 def test_settings_that_make_no_sense_are_refused(settings, message):

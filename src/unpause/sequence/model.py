@@ -42,6 +42,11 @@ class SequenceModel(pl.LightningModule):
         super().__init__()
         n_context_eval = n_context if n_context_eval is None else n_context_eval
         _check_carry(carry, n_context, n_context_eval)
+        # The parameter groups carry these two, and would silently win over the optimizer's.
+        if misplaced := {"lr", "weight_decay"} & set(getattr(optimizer, "keywords", ())):
+            raise Refused(
+                f"Remove {min(misplaced)} from the optimizer. Set the model's learning_rate and weight_decay."
+            )
         self.encoder = nn.Identity() if encoder is None else encoder
         self.backbone = backbone
         self.decoder = nn.Identity() if decoder is None else decoder

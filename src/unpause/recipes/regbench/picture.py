@@ -32,9 +32,9 @@ def draw_predictions(text: str, panels: Mapping[str, Tensor]) -> Image.Image:
     for index, (title, probabilities) in enumerate(panels.items()):
         top = 6 + index * panel_rows
         chances = probabilities.tolist()
-        write(2.5, top - 2.4, title, 15, "lm")
+        write(2.5, top - 2.6, title, 15, "lm")
         for column, position in columns.items():
-            write(column, top - 1, text[position], size=14 if text[position] == SEPARATOR else 12)
+            write(column, top - 1.3, text[position], size=14 if text[position] == SEPARATOR else 12)
         for row, token in enumerate(tokens, top):
             write(1.7, row, VOCABULARY[token])
             for column, position in columns.items():
