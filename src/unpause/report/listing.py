@@ -45,19 +45,20 @@ def find_root(text: str) -> Path:
 
 def find_runs(root: Path) -> list[Summary]:
     """The runs at or below the root, named by their paths from it. Hidden folders are passed over."""
-    found, visited = [], set()
+    found = []
+    visited = {_identity(parent) for parent in root.resolve().parents}  # A link may lead back up.
     level = [(root.absolute(), "")]
     for _ in range(MAX_DEPTH + 1):
         below = []
         for path, name in level:
             try:
-                status = path.stat()
+                identity = _identity(path)
                 with os.scandir(path) as scan:
                     children = list(scan)
             except OSError as error:
                 found.append(Summary(RunFolder(path), name or path.name, "damaged", reason=str(error.strerror)))
                 continue
-            if (identity := (status.st_dev, status.st_ino)) in visited:
+            if identity in visited:
                 continue
             visited.add(identity)
             folder = RunFolder(path)
@@ -69,6 +70,11 @@ def find_runs(root: Path) -> list[Summary]:
                 below.append((path / child.name, f"{name}/{child.name}".lstrip("/")))
         level = below
     return found
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def _is_visible_folder(child: os.DirEntry[str]) -> bool:

@@ -40,13 +40,34 @@ function smooth([steps, values], reach) {
 }
 
 function keep([steps, values], test) {
-  return [steps.filter((step, i) => test(step, values[i], i)), values.filter((value, i) => test(steps[i], value, i))];
+  return [steps.filter((step, i) => test(step, values[i])), values.filter((value, i) => test(steps[i], value))];
 }
 
 function extent(lists) {
   let [low, high] = [Infinity, -Infinity];
   for (const list of lists) for (const value of list) [low, high] = [Math.min(low, value), Math.max(high, value)];
   return low <= high ? [low, high] : [1, 1];
+}
+
+// Multiples of 1, 2 or 5 times a power of ten, about five of them.
+function roundNumbers(low, high, leastStep = 0) {
+  const power = 10 ** Math.floor(Math.log10((high - low) / 6));
+  const step = Math.max(leastStep, power * [1, 2, 5, 10].find((times) => (high - low) / (power * times) <= 6));
+  const first = Math.ceil(low / step);
+  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step);
+}
+
+// Maps values to heights from 0 to 1. uPlot's own scales lose their ticks past 1e17, and a diverging loss goes there.
+function valueScale([low, high], log) {
+  const warp = log ? Math.log10 : Number;
+  const margin = (warp(high) - warp(low)) * 0.05 || Math.abs(warp(high)) * 0.1 || 1;
+  const [bottom, top] = [warp(low) - margin, warp(high) + margin];
+  let ticks = roundNumbers(bottom, top, log ? 1 : 0);
+  if (log && top - bottom > 2.5) ticks = ticks.map((power) => 10 ** power);
+  else if (log && top - bottom < 0.9) ticks = roundNumbers(10 ** bottom, 10 ** top);
+  else if (log) ticks = [Math.floor(bottom), ...ticks].flatMap((power) => [1, 2, 5].map((times) => times * 10 ** power));
+  const height = (value) => (warp(value) - bottom) / (top - bottom);
+  return { height, ticks: ticks.filter((tick) => height(tick) >= 0 && height(tick) <= 1) };
 }
 
 class Chart {
@@ -77,21 +98,21 @@ class Chart {
       ...this.lines.filter((line) => line.smoothed).map((line) => [line.smoothed, line.colour]),
     ].filter(([[steps]]) => steps.length);
     // A line that only passes through the window counts too.
-    const inView = ([steps, values]) => values.filter((_, i) => (steps[i + 1] ?? steps[i]) >= first && (steps[i - 1] ?? steps[i]) <= last);
-    const heights = extent(series.map(([points]) => inView(points)));
+    const inView = ([steps, values]) =>
+      values.filter((_, i) => (steps[i + 1] ?? steps[i]) >= first && (steps[i - 1] ?? steps[i]) <= last);
+    this.scale = valueScale(extent(series.map(([points]) => inView(points))), log);
 
     this.plot?.destroy();
-    this.plot = null;
     if (!series.length) series.push([[[first - 1], [1]], "transparent"]); // uPlot needs one to draw its axes.
     this.plot = new uPlot(
-      this.options(series, first < last ? [first, last] : [first - 1, last + 1], heights, log),
-      [null, ...series.map(([points]) => points)],
+      this.options(series, first < last ? [first, last] : [first - 1, last + 1]),
+      [null, ...series.map(([[steps, values]]) => [steps, values.map(this.scale.height)])],
       this.element,
     );
     this.plot.over.addEventListener("dblclick", () => this.onZoom(null));
   }
 
-  options(series, steps, [low, high], log) {
+  options(series, steps) {
     const style = getComputedStyle(this.element);
     const axis = {
       stroke: style.getPropertyValue("--faint"),
@@ -99,11 +120,7 @@ class Chart {
       grid: { stroke: style.getPropertyValue("--rule"), width: 1 },
       ticks: { show: false },
     };
-    const margin = log ? (high / low) ** 0.04 * 1.001 : (high - low) * 0.05 || Math.abs(high) * 0.1 || 1;
-    const heights = log ? [low / margin, high * margin] : [low - margin, high + margin];
     const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 7 });
-    // A log axis has ticks at 1 to 9 times each power of ten, and a narrow range may hold none.
-    const narrow = log && high / low < 10;
     return {
       mode: 2, // Each series has its own steps.
       width: this.element.clientWidth,
@@ -111,17 +128,19 @@ class Chart {
       padding: [10, 20, 0, 0],
       legend: { show: false },
       cursor: { y: false, points: { show: false }, dataIdx: () => null, drag: { x: true, y: false, setScale: false } },
-      scales: { x: { time: false, range: () => steps }, y: { distr: log ? 3 : 1, range: () => heights } },
+      scales: { x: { time: false, range: () => steps }, y: { range: () => [0, 1] } },
       axes: [
-        { ...axis, size: 30, space: 70, values: (_, ticks) => ticks.map((t) => (Number.isInteger(t) ? compact.format(t) : "")) },
+        {
+          ...axis,
+          size: 30,
+          splits: () => roundNumbers(...steps, 1),
+          values: (_, ticks) => ticks.map(compact.format),
+        },
         {
           ...axis,
           size: 62,
-          values: (_, ticks) => ticks.map((tick) => (tick == null ? "" : formatValue(tick))),
-          ...(narrow && {
-            splits: () => [0, 1, 2, 3].map((i) => Number((low * (high / low) ** (i / 3)).toPrecision(4))),
-            filter: (_, ticks) => ticks,
-          }),
+          splits: () => this.scale.ticks.map(this.scale.height),
+          values: () => this.scale.ticks.map(formatValue),
         },
       ],
       series: [
@@ -129,6 +148,7 @@ class Chart {
         ...series.map(([, stroke]) => ({
           stroke,
           width: 1.5,
+          pxAlign: 0,
           paths: uPlot.paths.linear(),
           facets: [{ scale: "x" }, { scale: "y" }],
         })),
@@ -161,7 +181,7 @@ class Chart {
       const [steps, values] = keep(line.raw, inView);
       for (const [i, step] of steps.length <= FEW_POINTS ? steps.entries() : []) {
         pen.beginPath();
-        pen.arc(across(step), plot.valToPos(values[i], "y", true), 2.2 * pixel, 0, 2 * Math.PI);
+        pen.arc(across(step), plot.valToPos(this.scale.height(values[i]), "y", true), 2.2 * pixel, 0, 2 * Math.PI);
         pen.fill();
       }
     }
@@ -187,7 +207,7 @@ class Chart {
       .map((line) => {
         const index = nearestIndex(line.raw[0], step);
         const [at, value] = [line.raw[0][index], line.raw[1][index]];
-        const [x, y] = [plot.valToPos(at, "x"), plot.valToPos(value, "y")];
+        const [x, y] = [plot.valToPos(at, "x"), plot.valToPos(this.scale.height(value), "y")];
         return { line, at, value, x, y, distance: Math.hypot(x - left, y - top) };
       })
       .sort((a, b) => a.distance - b.distance)
@@ -212,9 +232,10 @@ class Chart {
     tooltip.hidden = !rows.length;
 
     const area = plot.over.getBoundingClientRect();
-    const [x, y] = [area.left + left, area.top + top];
-    const fitsRight = x + 16 + tooltip.offsetWidth < document.documentElement.clientWidth;
-    tooltip.style.left = `${Math.max(0, fitsRight ? x + 16 : x - 16 - tooltip.offsetWidth)}px`;
-    tooltip.style.top = `${Math.max(0, Math.min(y + 16, innerHeight - tooltip.offsetHeight - 4))}px`;
+    // Below the chart, or else above it, so that it hides none of the curves.
+    const { offsetWidth: width, offsetHeight: height } = tooltip;
+    const x = Math.min(area.left + left - width / 2, document.documentElement.clientWidth - width - 4);
+    const y = area.bottom + 28 + height < innerHeight ? area.bottom + 28 : area.top - height - 8;
+    Object.assign(tooltip.style, { left: `${Math.max(x, 4)}px`, top: `${Math.max(y, 4)}px` });
   }
 }

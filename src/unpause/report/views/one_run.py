@@ -2,8 +2,8 @@
 
 import fnmatch
 import shlex
-import time
 from collections.abc import Iterator, Sequence
+from time import sleep
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -43,7 +43,7 @@ def watch_run(run: Summary, metrics: Sequence[str], log: bool, everything: bool)
         nonlocal run
         while run.status in ("running", "pending"):
             yield read_details(run, reader)
-            time.sleep(_WATCH_SECONDS)
+            sleep(_WATCH_SECONDS)
             run = summarize(run.folder, run.name)
 
     if console.is_terminal:

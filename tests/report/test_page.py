@@ -1,0 +1,73 @@
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from report.folders import losses, write_run
+
+
+def data_of(look, *arguments):
+    look("report", *arguments)
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', Path("report.html").read_text())[1])
+
+
+def noise(path, side):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.frombytes("RGB", (side, side), os.urandom(3 * side * side)).save(path)
+
+
+def test_a_long_curve_is_thinned_and_keeps_its_spike(look):
+    write_run("runs/a", metrics=losses([77.0 if step == 31_000 else step % 2 for step in range(1, 60_001)]))
+    (curve,) = data_of(look, "a")["charts"][0]["curves"]
+    steps, values = curve["points"]
+    assert len(steps) < 3100 and steps[values.index(77)] == 31_000
+    assert curve["means"][1][0] == 0.5
+
+
+def test_a_folder_stands_for_its_runs_and_each_run_comes_once(look):
+    for name in "one/x", "one/y", "two/x", "two/bad":
+        write_run(f"runs/{name}")
+    Path("runs/two/bad/run.json").write_text("{")
+    assert [run["name"] for run in data_of(look, "one", "runs/one/x")["runs"]] == ["x", "y"]
+    assert [run["name"] for run in data_of(look, "runs")["runs"]] == ["runs/one/x", "runs/one/y", "runs/two/x"]
+    assert "runs/two/bad is left out" in look("report", "runs")
+    assert "runs/two/bad" in look("report", "runs/two/bad", expect=2)
+
+
+def test_media_is_grouped_by_key_and_ordered_by_step(look):
+    media = write_run("runs/a").media
+    for name in "val/x/step-00000010.png", "val/x/step-00000002.png", "map.png", "rollout-step-3.gif":
+        noise(media / name, 4)
+    (media / "notes.bin").write_bytes(b"?")
+    galleries = data_of(look, "a")["media"]
+    steps = {gallery["name"]: [frame["step"] for frame in gallery["tracks"][0]["frames"]] for gallery in galleries}
+    assert steps == {"map": [None], "rollout": [3], "val/x": [2, 10]}
+
+
+def test_media_past_its_room_is_thinned_for_every_key_and_the_page_says_so(look):
+    media = write_run("runs/a").media
+    for step in range(17):
+        for key in "xy":
+            noise(media / key / f"step-{step}.png", 50)
+    for gallery in data_of(look, "a", "--media-mb", 0.065)["media"]:
+        assert [frame["step"] for frame in gallery["tracks"][0]["frames"]] == [0, 8, 16]
+    assert "28 files in media/ did not go into this page" in Path("report.html").read_text()
+
+
+def test_a_large_picture_is_made_smaller_and_a_broken_one_is_a_warning(look):
+    media = write_run("runs/a").media
+    noise(media / "large.png", 400)
+    (media / "broken.png").write_bytes(bytes(400_000))
+    assert "broken.png is left out" in look("report", "a")
+    (gallery,) = data_of(look, "a")["media"]
+    assert len(gallery["tracks"][0]["frames"][0]["content"]) < (media / "large.png").stat().st_size / 2
+
+
+@pytest.mark.parametrize("output", ["runs/a/run.json", "runs", "runs/a/run.json/page.html"])
+def test_a_place_that_cannot_take_a_page_is_refused_and_left_alone(look, output):
+    record = write_run("runs/a").record
+    before = record.read_bytes()
+    assert output in look("report", "a", "-o", output, expect=2)
+    assert record.read_bytes() == before
