@@ -177,6 +177,16 @@ def test_epoch_end_hooks_get_their_outputs_and_may_call_each_other():
     assert model.seen[-1] == [1, 2, 3]
 
 
+def test_outputs_of_several_optimizers_come_as_one_list_for_each():
+    class Gathering(TwoRamps):
+        def training_epoch_end(self, outputs):
+            self.seen = [len(each) for each in outputs]
+
+    model = Gathering()
+    fit(model)
+    assert model.seen == [4, 4]
+
+
 def test_old_signatures_and_removed_hooks_are_called():
     class Watcher(pl.Callback):
         def on_pretrain_routine_start(self, trainer, pl_module):

@@ -22,7 +22,7 @@ class EpochOutputs(Callback):
         self._hooks = hooks
         self._keep_training = keep_training
         self._evaluated: dict[int, list[Any]] = defaultdict(list)
-        model.training_epoch_outputs = []
+        model.training_epoch_outputs = {}
         self._in_stage = False
         override(model, {hook: self._hidden_between_stages(function) for hook, function in hooks.items()})
 
@@ -37,14 +37,16 @@ class EpochOutputs(Callback):
         self._in_stage = False
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        pl_module.training_epoch_outputs = []
+        pl_module.training_epoch_outputs = {}
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._keep_training and (isinstance(outputs, Tensor) or outputs):
-            pl_module.training_epoch_outputs.append(_detached(getattr(outputs, "each", outputs)))
+        if self._keep_training:
+            for index, output in getattr(outputs, "by_optimizer", {0: outputs}).items():
+                if output:
+                    pl_module.training_epoch_outputs.setdefault(index, []).append(_detached(output))
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._call("training_epoch_end", pl_module, pl_module.training_epoch_outputs)
+        self._call("training_epoch_end", pl_module, training_outputs(pl_module))
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -57,16 +59,26 @@ class EpochOutputs(Callback):
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        by_loader = [self._evaluated[index] for index in range(max(self._evaluated, default=0) + 1)]
+        outputs = _as_lists(self._evaluated)
         self._evaluated.clear()
         hook = "test_epoch_end" if trainer.testing else "validation_epoch_end"
-        self._call(hook, pl_module, by_loader if len(by_loader) > 1 else by_loader[0])
+        self._call(hook, pl_module, outputs)
 
     on_test_epoch_end = on_validation_epoch_end
 
     def _call(self, hook: str, model: Any, outputs: list[Any]) -> None:
         if hook in self._hooks:
             log_returned(model, self._hooks[hook](model, outputs))
+
+
+def training_outputs(model: Any) -> list[Any]:
+    return _as_lists(getattr(model, "training_epoch_outputs", {}))
+
+
+def _as_lists(gathered: dict[int, list[Any]]) -> list[Any]:
+    """One list for each optimizer or loader, or the only one's list."""
+    lists = [gathered.get(index, []) for index in range(max(gathered, default=0) + 1)]
+    return lists if len(lists) > 1 else lists[0]
 
 
 def _detached(outputs: Any) -> Any:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from unpause.compat.inspecting import argument_names, lightning_base, own_method
-from unpause.compat.notices import announce
+from unpause.compat.inspecting import argument_names, is_mentioned, lightning_base, own_method
+from unpause.compat.notices import announce, anything_announced
 from unpause.compat.patching import override
 from unpause.compat.removed_hooks import removed_hooks, revived
 from unpause.compat.signatures import old_hooks, translated
@@ -27,7 +27,11 @@ def shim_old_code(model: Any, data: Any, trainer: Any) -> None:
             return trainer.optimizers.index(given["scheduler"].optimizer) if "scheduler" in given else index
         if name == "optimizer":
             return trainer.optimizers[index]
-        return getattr(model, "training_epoch_outputs", []) if name == "outputs" else 0
+        if name == "outputs":
+            from unpause.compat.epoch_outputs import training_outputs
+
+            return training_outputs(model)
+        return 0
 
     epoch_ends = {hook: function for hook in _EPOCH_ENDS if (function := own_method(model, hook))}
     keep_outputs = "training_epoch_end" in epoch_ends or any(map(_wants_outputs, (model, *trainer.callbacks)))
@@ -36,7 +40,7 @@ def shim_old_code(model: Any, data: Any, trainer: Any) -> None:
         _shim_hooks(data, 0, recall, [])
     for callback in trainer.callbacks:
         _shim_hooks(callback, 2, recall, [])
-    if "unpause.compat.results" in sys.modules:
+    if _may_return_results(model):
         from unpause.compat.results import unwrap_results
 
         unwrap_results(model)
@@ -50,6 +54,12 @@ def shim_old_code(model: Any, data: Any, trainer: Any) -> None:
         if epoch_ends:
             announce(f"{type(model).__name__} has {', '.join(epoch_ends)}, for which the steps' outputs are gathered")
         trainer.callbacks.insert(0, EpochOutputs(model, epoch_ends, keep_outputs))
+
+
+def _may_return_results(model: Any) -> bool:
+    """They are made in the model's own methods, or by a function whose module imported them in this run."""
+    is_imported = "unpause.compat.results" in sys.modules and anything_announced()
+    return is_imported or any(is_mentioned(model, name, outside=()) for name in ("TrainResult", "EvalResult"))
 
 
 def _wants_outputs(instance: Any) -> bool:

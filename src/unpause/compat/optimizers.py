@@ -11,13 +11,15 @@ from unpause.compat.patching import override
 
 
 class TurnOutputs(dict):
-    """What today's hooks expect of a batch, with the losses summed. Old hooks get `each`, one for each optimizer."""
+    """What today's hooks expect of a batch, with the losses summed. Old hooks get each optimizer's own."""
 
-    def __init__(self, each: list[dict[str, Any]]) -> None:
+    def __init__(self, by_optimizer: dict[int, dict[str, Any]]) -> None:
+        each = list(by_optimizer.values())
         super().__init__(item for output in each for item in output.items())
         if losses := [output["loss"] for output in each if "loss" in output]:
             self["loss"] = sum(losses[1:], losses[0])
-        self.each = each
+        self.by_optimizer = by_optimizer
+        self.as_before = each if len(each) > 1 else each[0]
 
 
 class Turns:
@@ -39,16 +41,16 @@ class Turns:
         model, optimizers = self._trainer.lightning_module, self._trainer.optimizers
         if len(optimizers) == 1:
             return optimize(optimizers[0])
-        outputs = []
+        outputs = {}
         for index in self.due():
             self.index = index
             model.toggle_optimizer(optimizers[index])
             try:
-                outputs.append(optimize(optimizers[index]))
+                outputs[index] = optimize(optimizers[index])
             finally:
                 model.untoggle_optimizer(optimizers[index])
         self.index = 0
-        return TurnOutputs(outputs) if len(outputs) > 1 else outputs[0]
+        return TurnOutputs(outputs)
 
 
 def take_turns(model: Any, trainer: Any, turns: Turns) -> None:

@@ -66,7 +66,7 @@ def translated(
     def call_old(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip((*today, "dataloader_idx"), args[leading:], strict=False)), **kwargs}
         if "outputs" in given:
-            given["outputs"] = getattr(given["outputs"], "each", given["outputs"])
+            given["outputs"] = getattr(given["outputs"], "as_before", given["outputs"])
         values = [given[name] if name in given else recall(name, given) for name in wanted]
         return function(self, *args[:leading], *values)
 

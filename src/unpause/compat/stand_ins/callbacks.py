@@ -50,4 +50,4 @@ class ImageLogger(Media):
             frames=num_frames,
         )
         if disabled or max_images == 0:
-            self.__class__ = SetupCallback
+            self.settings = self.settings.model_copy(update={"splits": []})
