@@ -101,7 +101,14 @@ def test_fish_completes_commands_and_recipes(completion, words, offered):
     assert (done.stdout.split()[0], done.stderr) == (offered, "")
 
 
-def test_zsh_accepts_its_script(completion):
+@pytest.mark.parametrize(
+    ("words", "offered"), [("sh", "show"), ("config real.yaml recipe:g", "recipe:geoloc"), ("diff x ru", "runs")]
+)
+def test_zsh_completes_commands_recipes_and_folders(completion, words, offered):
     completion("zsh")
-    assert subprocess.run(["zsh", "-n", "script"]).returncode == 0
-    assert "recipe:geoloc" in Path("script").read_text()
+    setup = 'autoload -U compinit; compinit -u -D; eval "$(<script)"; unpause() { print -r -- $@[-1] >typed; exit }'
+    # zsh completes only on a terminal, which zpty gives it.
+    session = 'zmodload zsh/zpty; zpty z zsh -fi; zpty -w z $1; zpty -r z out "*ready*"; zpty -w z $2; zpty -r z'
+    command = ["zsh", "-fc", session, "zsh", f"{setup}; PS1=rea'dy'", f"unpause {words}\t"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, env={**os.environ, "TERM": "xterm"}, timeout=60)
+    assert Path("typed").read_text().strip().rstrip("/") == offered

@@ -54,7 +54,7 @@ class Comparison:
             },
             "first_difference": parting
             and {"step": parting.step, "metric": parting.metric, "a": parting.a, "b": parting.b},
-            "equal_values": self.compared,
+            "comparable": bool(parting or self.compared),
         }
 
 

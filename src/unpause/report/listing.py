@@ -62,7 +62,7 @@ def find_runs(root: Path) -> list[Summary]:
                 continue
             visited.add(identity)
             folder = RunFolder(path)
-            if any(child.name in ("run.json", "resolved.yaml") for child in children):
+            if any(child.name in ("run.json", "resolved.yaml", "timings.jsonl") for child in children):
                 found.append(summarize(folder, name or path.resolve().name))
                 continue
             # Links go last, so that a run with a link to it is listed under its own name.

@@ -1,12 +1,14 @@
 """Print a script that completes commands, options and recipes in your shell.
 
 examples:
-  unpause completion bash > ~/.local/share/bash-completion/completions/unpause
-  eval "$(unpause completion zsh)"          in ~/.zshrc, after compinit
+  eval "$(unpause completion bash)"         for this shell
+  unpause completion bash > FILE            then `source` it in ~/.bashrc
+  eval "$(unpause completion zsh)"          after compinit
   unpause completion fish > ~/.config/fish/completions/unpause.fish
 """
 
 import argparse
+import re
 from collections.abc import Iterator
 
 _PATHS = {"RUN", "ROOT", "DIR", "FILE", "A", "B"}
@@ -42,12 +44,16 @@ def run(arguments: argparse.Namespace) -> int:
         placeholder = str(action.metavar or action.dest.upper())
         if placeholder.startswith(("CONFIG", "recipe:")):
             action.complete = configs  # type: ignore[attr-defined]
+            action.metavar = "CONFIG"  # A colon would end the field in zsh.
         elif placeholder in _PATHS:
             action.complete = shtab.FILE  # type: ignore[attr-defined]
     preamble = {"bash": _BASH, "zsh": _ZSH}.get(arguments.shell, "").replace("NAMES", names)
-    print(shtab.complete(parser, arguments.shell, preamble=preamble))
+    script = shtab.complete(parser, arguments.shell, preamble=preamble)
     if arguments.shell == "bash":
-        print("compopt -o default unpause")  # Files, where nothing else matches.
+        script += "\ncompopt -o default unpause"  # Files, where nothing else matches.
+    elif arguments.shell == "zsh":
+        script = re.sub(r'"\(\*\)::?', '"*:', script)  # shtab's form completes only the first of many arguments.
+    print(script)
     return 0
 
 

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise Refused("--metric and --log choose what is drawn, and --json draws nothing. Leave them out.")
         print_json(read_details(summary).to_json())
     else:
-        from unpause.report.views.one_run import show_run, watch_run
+        from unpause.report.views.one_run import Choices, show_run, watch_run
 
-        (watch_run if arguments.watch else show_run)(summary, arguments.metric, arguments.log, arguments.all)
+        (watch_run if arguments.watch else show_run)(summary, Choices(arguments.metric, arguments.log, arguments.all))
     return 0

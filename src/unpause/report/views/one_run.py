@@ -4,6 +4,7 @@ import fnmatch
 import shlex
 from collections.abc import Iterator, Sequence
 from time import sleep
+from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -27,15 +28,25 @@ _WIDEST = 110
 _WATCH_SECONDS = 2.0
 
 
-def show_run(run: Summary, metrics: Sequence[str], log: bool, everything: bool) -> None:
-    console, details = open_console(), read_details(run)
-    for pattern in metrics:
+class Choices(NamedTuple):
+    metrics: Sequence[str]
+    """Patterns for the curves to draw. With none, the first few are drawn."""
+    log: bool
+    everything: bool
+
+
+def show_run(run: Summary, choices: Choices) -> None:
+    _show(read_details(run), open_console(), choices)
+
+
+def _show(details: Details, console: Console, choices: Choices) -> None:
+    for pattern in choices.metrics:
         if not _matching(details, [pattern]):
-            raise Refused(f"{run.name} has not logged {pattern}.{did_you_mean(pattern, details.curves)}")
-    display(console, Group(*_sections(details, console, metrics, log, everything)))
+            raise Refused(f"{details.run.name} has not logged {pattern}.{did_you_mean(pattern, details.curves)}")
+    display(console, Group(*_sections(details, console, choices)))
 
 
-def watch_run(run: Summary, metrics: Sequence[str], log: bool, everything: bool) -> None:
+def watch_run(run: Summary, choices: Choices) -> None:
     """Redraws until the run is no longer live, and leaves its last state on the screen."""
     console, reader = open_console(), CurveReader(run.folder.metrics)
 
@@ -49,13 +60,13 @@ def watch_run(run: Summary, metrics: Sequence[str], log: bool, everything: bool)
     if console.is_terminal:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             for details in follow():
-                live.update(Group(*_sections(details, console, metrics, log, everything)), refresh=True)
+                live.update(Group(*_sections(details, console, choices)), refresh=True)
     else:
         shown = None
         for details in follow():
-            if (line := _watch_line(details, metrics)) != shown:
+            if (line := _watch_line(details, choices.metrics)) != shown:
                 print(shown := line, flush=True)
-    display(console, Group(*_sections(read_details(run, reader), console, metrics, log, everything)))
+    _show(read_details(run, reader), console, choices)
 
 
 def _watch_line(details: Details, metrics: Sequence[str]) -> str:
@@ -69,9 +80,8 @@ def _matching(details: Details, patterns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _sections(
-    details: Details, console: Console, metrics: Sequence[str], log: bool, everything: bool
-) -> Iterator[RenderableType]:
+def _sections(details: Details, console: Console, choices: Choices) -> Iterator[RenderableType]:
+    metrics, log, everything = choices
     most = None if everything else _MOST_ROWS
     yield from _standing(details, console)
     wanted = _matching(details, metrics) if metrics else list(details.curves)

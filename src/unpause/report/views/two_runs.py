@@ -23,7 +23,7 @@ def _sections(comparison: Comparison) -> Iterator[RenderableType]:
         name = text(run.name, "bold")
         yield Text.assemble((side.upper(), _STYLES[side]), "  ", name, "  ", status, f" at step {run.step:,}")
     yield from _values("Settings", comparison.settings)
-    yield from _code(comparison.code)
+    yield from _code(comparison)
     yield from _values("Versions", comparison.versions)
     yield from _values("Hardware", comparison.hardware)
     yield from _last_values(comparison)
@@ -42,8 +42,9 @@ def _values(title: str, differences: Differences) -> Iterator[RenderableType]:
         yield rows
 
 
-def _code(differences: Differences) -> Iterator[RenderableType]:
-    yield heading("Code", "" if differences else "the same")
+def _code(comparison: Comparison) -> Iterator[RenderableType]:
+    differences, files = comparison.code, comparison.a.record.code
+    yield heading("Code", "" if differences else "the same" if files else "no source files on record")
     if differences:
         rows = table("", "")
         for file, sides in differences.items():
