@@ -107,7 +107,7 @@ class Csv:
             self.close()
 
     @rank_zero_only
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         with self._lock:
             try:
                 self._copy.update()

@@ -69,7 +69,7 @@ class TensorBoard:
                 with self._marks.open("ab") as marks:
                     marks.write(encode_row({"point": self._point(step), "lengths": lengths}))
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         if self._writer is not None:
             with self._surviving_full_disk():
                 self._writer.close()
