@@ -24,7 +24,7 @@ class Epoch:
     ) -> None:
         """`has_ended` turns whether this rank has run out into whether the epoch has."""
         self._loop, self._feeds, self.key = loop, feeds, key
-        self._mode, self._limits, self._length = loop.mode, loop.limits, loop.length
+        self._mode, self._limits, self._length = loop.mode, loop.limits, loop.rewind()
         self._looks_ahead, self._has_ended = looks_ahead or self._length == math.inf, has_ended
         self.position = 0
         """How many steps were handed out."""

@@ -143,6 +143,7 @@ class Feed:
     def _take_over(self, saved: Plain) -> None:
         self.key, self.count = list(saved["key"]), saved["count"]
         self._first, self._start_state = saved["first"], saved["start"]
+        self._worker_changes = list(saved["worker_changes"])
 
     def _shared_seed(self, purpose: str) -> int:
         """The same on all ranks."""
@@ -187,6 +188,4 @@ def length_of(sized: Any) -> float:
 
 def _has_unsaved(state: Plain) -> bool:
     """Such a value may have changed again without the capture showing it."""
-    return state is not None and any(
-        entry[0] == "unsaved" for one in state["changes"].values() for entry in one.values()
-    )
+    return state is not None and any(entry[0] == "unsaved" for one in state.values() for entry in one.values())

@@ -50,6 +50,9 @@ class Loaders:
 
     def restore(self, saved: Plain) -> list[Caveat]:
         self._validation.loop.is_held = False
+        for supply in self._train, self._validation:
+            if saved[supply.stage] and supply.loop.is_built:
+                supply.restore(saved[supply.stage])
         with generators_kept():
             caveats = self._restore_position(saved) if saved["epoch"] and self._train.feeds else []
         return list(dict.fromkeys([*self._found_on_reopening, *caveats, *self.caveats()]))

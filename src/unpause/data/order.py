@@ -24,6 +24,12 @@ _DRAW_AT_THE_START = (
 )
 
 
+class Wrapping(data.Sampler):
+    """A sampler that draws nothing itself."""
+
+    whole: Any = None
+
+
 class Order:
     """It draws no further ahead than it is asked to: a sampler may follow what training tells it."""
 
@@ -74,7 +80,7 @@ def _is_stock(sampler: Any) -> bool:
     """Whether it is one of torch's, which use the global generators only before their first index."""
     if type(sampler) is data.BatchSampler:
         return _is_stock(sampler.sampler)
-    return _is_stock(sampler.whole) if hasattr(type(sampler), "whole") else type(sampler) in _DRAW_AT_THE_START
+    return _is_stock(sampler.whole) if isinstance(sampler, Wrapping) else type(sampler) in _DRAW_AT_THE_START
 
 
 def in_order(sampler: Iterable[Any], seed: int) -> Iterator[Any]:

@@ -1,14 +1,15 @@
 """Loads batches from the user's dataset, in the main process or in a worker."""
 
+import functools
 import itertools
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from unpause.bridge.internals.loading_torch import show_in_worker_info
+from unpause.data.worker_changes import WorkerChanges
 from unpause.state.attributes import Attributes
 from unpause.state.generators import (
     HOST_GENERATORS,
@@ -21,13 +22,11 @@ from unpause.state.generators import (
 )
 from unpause.state.kinds import is_library
 from unpause.state.walk import name_filter, walk
-from unpause.state.watches import SHARED_NUMBERS
 
-Delivery = tuple[int, tuple[str, ...] | None, Any]
-"""A worker's number, what has changed in its copy of the dataset (None if it did not look), and the batch."""
+Delivery = tuple[Any, ...]
+"""A worker's number, what has changed in its copy of the dataset (None if it did not look), and a batch if any."""
 
 _WORKER_LIMIT_BYTES = 1 << 20
-_WATCHING_SHARE = 0.02
 
 
 class Samples:
@@ -48,13 +47,14 @@ class Samples:
 
     def own_generators(self) -> dict[str, Any]:
         found = walk(self._roots, name_filter(self._exclude))
-        return {one.name: one.value for one in found if is_own_generator(one.value)}
+        return {one.name: one.value for one in found if is_own_generator(one.value) and not one.is_excluded}
 
     def start_worker(self, worker: int) -> None:
         show_in_worker_info(self.dataset)
         if self.start_user is not None:
             self.start_user(worker)
-        self._changes = _Changes(lambda: Attributes(self._roots, _WORKER_LIMIT_BYTES, self._exclude))
+        watch = functools.partial(Attributes, self._roots, _WORKER_LIMIT_BYTES, self._exclude)
+        self._changes = WorkerChanges(watch, forgives_first=not isinstance(self, IterableDataset))
         self._worker = worker
 
     def _deliver(self, batch: object) -> Delivery:
@@ -118,15 +118,20 @@ class StreamedSamples(Samples, IterableDataset):
     def __iter__(self) -> Iterator[Delivery]:
         for generator, *mark in self._marks:
             seed_generator(generator, derive_seed(int(self.seed), *mark))
+        yield from map(self._deliver, self._batches())
+        yield self._worker, self._changes.look(at_once=True)
+
+    def _batches(self) -> Iterator[Any]:
         items = iter(self.dataset)
         if not self.is_batched:
-            yield from (self._deliver(self.collate(item)) for item in items)
-        else:
-            while batch := list(itertools.islice(items, self.batch_size)):
-                if len(batch) == self.batch_size or not self.drop_last:
-                    yield self._deliver(self.collate(batch))
-                if len(batch) != self.batch_size:
-                    break
+            yield from map(self.collate, items)
+            return
+        while batch := list(itertools.islice(items, self.batch_size)):
+            is_full = len(batch) == self.batch_size
+            if is_full or not self.drop_last:
+                yield self.collate(batch)
+            if not is_full:
+                return
 
 
 def _held_by_callables(roots: dict[str, object]) -> list[object]:
@@ -140,37 +145,3 @@ def _held_by_callables(roots: dict[str, object]) -> list[object]:
 def _mark(generator: object) -> int:
     state = generator_state(generator)
     return derive_seed(state.numpy().tobytes() if isinstance(state, torch.Tensor) else state)
-
-
-class _Changes:
-    """Finds state in a worker's copy of the dataset, which no checkpoint can hold."""
-
-    def __init__(self, watch: Callable[[], Attributes]) -> None:
-        self._watch, self._looks, self._due = watch, 0, 0.0
-        everything = watch()
-        self._attributes = everything.without(_is_not_the_workers)
-        self._generators = everything.generators()
-        self._lasting: set[str] = set()
-
-    def look(self) -> tuple[str, ...] | None:
-        started = time.perf_counter()
-        if self._looks > 1 and (self._lasting or started < self._due):
-            return None
-        self._looks += 1
-        changed = self._attributes.changed()
-        if self._looks > 1:
-            self._lasting.update(changed)
-        elif changed:
-            # Any worker sets up again what only the first batch sets, such as an open file. But a generator moves on.
-            everything = self._watch()
-            new = (one for one in everything.generators() if one not in self._generators)
-            self._lasting = {everything.name_of(generator) or "" for generator in new}
-            self._attributes = everything.without(_is_not_the_workers)
-        self._due = started + (time.perf_counter() - started) / _WATCHING_SHARE
-        return tuple(sorted({*changed, *self._lasting}))
-
-
-def _is_not_the_workers(value: object) -> bool:
-    """Generators are seeded anew, and shared memory is the main process's to change."""
-    is_shared = isinstance(value, SHARED_NUMBERS) or (isinstance(value, torch.Tensor) and value.is_shared())
-    return is_shared or is_own_generator(value)

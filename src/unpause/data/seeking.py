@@ -142,7 +142,6 @@ def _same_but_generators(scope: Attributes, start: Plain) -> bool:
     """A generator that the sampler shares may have moved: loading seeds it anew."""
     generators = {scope.name_of(generator) for generator in scope.generators()}
     now, then = (
-        {name: one for name, one in state["changes"].items() if name not in generators}
-        for state in (scope.capture(), start)
+        {name: one for name, one in state.items() if name not in generators} for state in (scope.capture(), start)
     )
     return same(now, then)

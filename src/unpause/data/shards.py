@@ -4,29 +4,30 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from unpause.bridge.internals.loading_torch import with_samplers
-from unpause.data.order import END, in_order
+from unpause.data.order import END, Wrapping, in_order
 
 
 class _Pin:
+    """Holds the seed for the whole order, for a loader that iterates under generators that differ between ranks."""
+
     seed: int | None = None
 
 
-class Shard(Sampler):
+class Shard(Wrapping):
     """Every n-th item of the user's sampler. Its other attributes and methods, `set_epoch` too, are that sampler's.
 
     A tail of fewer items than ranks is dropped with `drop_last`, and otherwise filled up with the first items.
     """
 
-    whole: Any = None
-
     def __init__(self, whole: Any, rank: int, num_replicas: int, drop_tail: bool, of_batches: bool = False) -> None:
-        self.whole, self.rank, self.num_replicas, self.drop_tail = whole, rank, num_replicas, drop_tail
-        self.of_batches = of_batches
-        self.pin = _Pin()
-        """Holds the seed for the whole order, where whoever iterates has generators that differ between ranks."""
+        vars(self).update(whole=whole, rank=rank, num_replicas=num_replicas, drop_tail=drop_tail, of_batches=of_batches)
+        vars(self).update(pin=_Pin())
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.whole, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

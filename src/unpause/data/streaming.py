@@ -100,6 +100,8 @@ class ReplayingFeed(Feed):
     def _leave(self) -> None:
         if shard := shard_of(self.loader):
             shard.pin.seed = None
+        if self._is_ours and self.loader.persistent_workers and self.count == self.length:
+            next(self._batches, None)  # collects what the workers report at their end
         with self._apart:
             self._drop_batches()
 

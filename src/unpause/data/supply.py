@@ -1,5 +1,6 @@
 """The loaders of one loop: how they are built, which feed each gets, and how they are built again on a resume."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -85,6 +86,8 @@ class Supply:
             )
             for n, loader in zip(numbers, used, strict=True)
         ]
+        # As built: a dataset may change its length from epoch to epoch.
+        self._shapes = [_shape(feed) for feed in self.feeds]
         for feed in self.feeds:
             self._align_ranks(feed)
         may_run_out = any(not isinstance(feed, SeekingFeed) for feed in self.feeds)
@@ -151,9 +154,12 @@ class Supply:
         return [caveat for feed in self.feeds for caveat in feed.caveats()]
 
     def capture(self) -> Plain:
-        if not self.feeds:
+        if not self.loop.is_built:
             return None
-        shapes = [_shape(feed) for feed in self.feeds]
+        shapes = [
+            {**shape, "depends_on_workers": not isinstance(feed, SeekingFeed) or bool(feed.worker_changes)}
+            for feed, shape in zip(self.feeds, self._shapes, strict=True)
+        ]
         return {**self._load, "reloaded_at": self.loop.reloaded_at, "shapes": shapes, "caveats": self.caveats()}
 
     def reopen(self, saved: Plain) -> list[Caveat]:
@@ -171,6 +177,11 @@ class Supply:
             caveats += _compare(feed, then)
         # A value of that time may refer to loaders that were replaced since.
         return [caveat for caveat in caveats if "no longer exists" not in caveat] + saved["caveats"]
+
+    def restore(self, saved: Plain) -> None:
+        """A hook that fired again may have built the loaders once more."""
+        self._load = copy.deepcopy({key: saved[key] for key in ("moment", "attributes")})
+        self.loop.reloaded_at = saved["reloaded_at"]
 
 
 def _feed_for(loader: Any, setting: Setting) -> Feed:
@@ -199,7 +210,6 @@ def _shape(feed: Feed) -> Plain:
         "batch_size": batch_size_of(feed.loader),
         "ranks": feed.setting.ranks,
         "workers": feed.worker_count,
-        "depends_on_workers": not isinstance(feed, SeekingFeed) or bool(feed.worker_changes),
     }
 
 

@@ -53,10 +53,10 @@ class Workers:
         return self._batches(self._iterator)
 
     def _batches(self, deliveries: Any) -> Iterator[Any]:
-        for worker, changed, batch in filter(None, deliveries):
+        for worker, changed, *batch in filter(None, deliveries):
             if changed is not None:
                 self._changed[worker] = tuple(changed)
-            yield batch
+            yield from batch
 
     def close(self) -> None:
         end_workers(self._iterator)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from unpause.bridge.internals.fields import module_tables
 from unpause.state.entries import Entries, entry_name
 from unpause.state.generators import is_own_generator
 from unpause.state.parts import Caveat, Plain
@@ -37,7 +36,6 @@ class Attributes:
         model = roots.get("model")
         modules = dict(model.named_modules(prefix="model")) if isinstance(model, torch.nn.Module) else {}
         self._trained = {id(module) for module in modules.values()}
-        self._submodules = {name: (module, dict(module_tables(module)[0])) for name, module in modules.items()}
         # Submodules come first, to be known by their usual names.
         self.adopt("", {**roots, **modules})
 
@@ -55,7 +53,7 @@ class Attributes:
         for found in walk(roots, self._is_excluded, self._entries.names, self._trained):
             name = self._entries.add(found.name, found.value)
             names.append(name)
-            if (watch := watch_for(found, may_copy)) is not None:
+            if not found.is_excluded and (watch := watch_for(found, may_copy)) is not None:
                 self._watches[name] = watch
                 if isinstance(whole := self._watches.get(found.stands_for or ""), Items):
                     whole.stand_ins.append(watch)
@@ -82,7 +80,7 @@ class Attributes:
     ) -> "Attributes":
         """A view of what these objects hold, and of what `saved` names. It saves generators, changed or not."""
         found = walk({str(at): value for at, value in enumerate(objects)}, trained=self._trained)
-        names = [*(self.name_of(one.value) or "" for one in found), *(saved["changes"] if saved else ())]
+        names = [*(self.name_of(one.value) or "" for one in found), *(saved or ())]
         taken = apart_from._watches if apart_from else {}
         view = self._view({name: self._watches[name] for name in names if name in self._watches and name not in taken})
         view._always = {name for name, watch in view._watches.items() if is_own_generator(watch.target)}
@@ -93,7 +91,7 @@ class Attributes:
 
     def _view(self, watches: dict[str, Watch]) -> "Attributes":
         view = copy.copy(self)
-        view._watches, view._submodules = watches, {}
+        view._watches = watches
         return view
 
     def generators(self) -> list[object]:
@@ -116,26 +114,22 @@ class Attributes:
         self._entries.begin()
         for name, key, watch in self._changes():
             changes.setdefault(name, {})[key] = self._entries.write(name, key, watch)
-        return {"changes": changes, "submodules": self._replaced_submodules()}
+        return changes
 
     def restore(self, saved: Plain, keep_unsaveable: bool = False) -> list[Caveat]:
         """With `keep_unsaveable`, it drops no value that a capture made before could not bring back."""
-        changes, problems = saved["changes"], {}
+        problems = {}
         self._entries.begin()
         for name, key, watch in list(self._changes()):
-            if key not in changes.get(name, ()) and (problem := self._entries.reset(watch, key, keep_unsaveable)):
+            if key not in saved.get(name, ()) and (problem := self._entries.reset(watch, key, keep_unsaveable)):
                 problems[entry_name(name, key)] = problem
-        for name, entries in changes.items():
+        for name, entries in saved.items():
             for key, entry in entries.items():
                 label = entry_name(name, key)
                 if not self._is_excluded(label) and (
                     problem := self._entries.read(label, key, self._watches.get(name), entry)
                 ):
                     problems[label] = problem
-        replaced = self._replaced_submodules()
-        for name, kind in saved["submodules"].items():
-            if replaced.get(name) != kind:
-                problems[name] = "is a submodule that was replaced during training"
         return _grouped(problems)
 
     def _changes(self) -> Iterator[tuple[str, str, Watch]]:
@@ -144,27 +138,18 @@ class Attributes:
                 if not self._is_excluded(entry_name(name, key)):
                     yield name, key, watch
 
-    def _replaced_submodules(self) -> dict[str, str]:
-        replaced = {}
-        for name, (module, before) in self._submodules.items():
-            if (now := module_tables(module)[0]) != before:
-                keys = (key for key in {**before, **now} if now.get(key) is not before.get(key))
-                replaced |= {f"{name}.{key}": type(now.get(key)).__name__ for key in keys}
-        return {name: kind for name, kind in replaced.items() if not self._is_excluded(name)}
-
 
 def without_unsaved(saved: Plain, labels: Iterable[str]) -> Plain:
     """The capture, less those of the named entries that could not be saved."""
     dropped = set(labels)
-    changes = {
+    return {
         name: {
             key: entry
             for key, entry in entries.items()
             if entry[0] != "unsaved" or entry_name(name, key) not in dropped
         }
-        for name, entries in saved["changes"].items()
+        for name, entries in saved.items()
     }
-    return {**saved, "changes": changes}
 
 
 def _grouped(problems: Mapping[str, str]) -> list[Caveat]:

@@ -133,7 +133,7 @@ class Entries:
         elif tag == "value":
             self._read[label] = from_plain(entry[1], self._object_named)
             watch.put(key, self._read[label])
-        elif tag == "state" and type(current).__name__ == entry[1]:
+        elif tag == "state" and type(current).__name__ == entry[1] and id(current) not in self.names:
             _load_state(current, from_plain(entry[2], self._object_named))
         else:
             raise NotPlain("no start hook builds it again")
@@ -169,11 +169,16 @@ class Entries:
         return objects[name]
 
     def _model_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, module in self._objects.items():
-            if isinstance(module, torch.nn.Module) and (name == "model" or name.startswith("model.")):
-                _, parameters, buffers = module_tables(module)
-                for key, tensor in (*parameters.items(), *buffers.items()):
-                    yield f"{_TRAINED}{name}.{key}", tensor
+        model = self._roots.get("model")
+        pending, seen = [(f"{_TRAINED}model", model)] if isinstance(model, torch.nn.Module) else [], set()
+        for name, module in pending:
+            submodules, parameters, buffers = module_tables(module)
+            for key, tensor in (*parameters.items(), *buffers.items()):
+                yield f"{name}.{key}", tensor
+            for key, submodule in submodules.items():
+                if submodule is not None and id(submodule) not in seen:
+                    seen.add(id(submodule))
+                    pending.append((f"{name}.{key}", submodule))
 
     def _is_stored_by_owner(self, value: object) -> bool:
         """Whether its tensors are all in the `state_dict` of a callback or the datamodule, which Lightning saves."""

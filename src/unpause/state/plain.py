@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from omegaconf import OmegaConf
 
 from unpause.bridge.internals.fields import bookkeeping_fields
 from unpause.state.generators import generator_state, is_own_generator, set_generator_state
@@ -172,6 +173,8 @@ class _Writer:
             return "call", self.write(kind), [str(value)]
         if kind.__module__ == "datetime":
             return "call", self.write(kind), self._items(value.__reduce__()[1])
+        if OmegaConf.is_config(value):
+            return "config", self.write(OmegaConf.to_container(value))
         if kind is itertools.count:
             return "count", repr(value)
         if kind is torch.device:
@@ -304,6 +307,7 @@ _BUILDERS: dict[str, Callable[..., object]] = {
     "bytes": lambda text, mutable: (bytearray if mutable else bytes)(text, "latin-1"),
     "call": lambda kind, arguments: kind(*arguments),
     "collection": _collection,
+    "config": OmegaConf.create,
     "count": _count,
     "deque": collections.deque,
     "device": _device,

@@ -32,6 +32,7 @@ class Found(NamedTuple):
     width: int = WIDEST
     stands_for: str | None = None
     """The container that is only spot-checked, and of which this is a part."""
+    is_excluded: bool = False
 
 
 def name_filter(patterns: Sequence[str]) -> Callable[[str], object]:
@@ -51,25 +52,26 @@ def walk(
     queue: collections.deque[Found] = collections.deque()
     seen: set[int] = set()
     for name, value in roots.items():
-        if type(value) not in CONSTANTS and id(value) not in seen and id(value) not in known and not is_excluded(name):
+        if type(value) not in CONSTANTS and id(value) not in seen and id(value) not in known:
             seen.add(id(value))
             is_lightning = bool(bookkeeping_fields(value))
             queue.append(Found(name, value, is_lightning or _has_fields(value, package_of(type(value)))))
     while queue:
         found = queue.popleft()
+        if is_excluded(found.name):  # under its other names too
+            found = found._replace(is_excluded=True)
         yield found
-        if found.depth >= DEEPEST:
+        if found.is_excluded or found.depth >= DEEPEST:
             continue
         inside = package_of(type(found.value))
         for key, value, width, stands_for in _parts(found, id(found.value) in trained):
             if type(value) in CONSTANTS or id(value) in seen or id(value) in known:
                 continue
             name = f"{found.name}.{'hparams' if key == HYPERPARAMETERS else key}"
-            if not is_excluded(name):
-                seen.add(id(value))
-                has_fields = (key == HYPERPARAMETERS and isinstance(value, dict)) or _has_fields(value, inside)
-                is_submodule = isinstance(value, torch.nn.Module) and isinstance(found.value, torch.nn.Module)
-                queue.append(Found(name, value, has_fields, found.depth + (not is_submodule), width, stands_for))
+            seen.add(id(value))
+            has_fields = (key == HYPERPARAMETERS and isinstance(value, dict)) or _has_fields(value, inside)
+            is_submodule = isinstance(value, torch.nn.Module) and isinstance(found.value, torch.nn.Module)
+            queue.append(Found(name, value, has_fields, found.depth + (not is_submodule), width, stands_for))
 
 
 def spot_checks(items: Collection[Any]) -> list[tuple[Any, Any]]:

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from unpause.bridge.internals.fields import bookkeeping_fields, write_count
+from unpause.bridge.internals.fields import bookkeeping_fields, module_tables, write_count
+from unpause.config.keys import flatten
 from unpause.state.generators import generator_state, is_own_generator, set_generator_state
 from unpause.state.kinds import (
     CONSTANTS,
@@ -83,6 +85,65 @@ class Fields(Watch):
 
     def reset(self, key: str) -> None:
         self.put(key, self.baseline.get(key, REMOVED))
+
+
+class ModuleFields(Fields):
+    """Its submodules count as fields too."""
+
+    def __init__(self, target: torch.nn.Module) -> None:
+        super().__init__(target)
+        self._submodules = module_tables(target)[0]
+        self._first = dict(self._submodules)
+
+    def changed(self) -> list[str]:
+        now, first = self._submodules, self._first
+        if now == first:
+            return super().changed()
+        return [*super().changed(), *(key for key in {**first, **now} if now.get(key) is not first.get(key))]
+
+    def get(self, key: str) -> object:
+        return self._submodules[key] if key in self._submodules else super().get(key)
+
+    def put(self, key: str, value: Any) -> None:
+        if key not in self._first and key not in self._submodules:
+            super().put(key, value)
+        elif value is REMOVED:
+            self._submodules.pop(key, None)
+        else:
+            self._submodules[key] = value
+
+    def reset(self, key: str) -> None:
+        if key not in self._first and key not in self._submodules:  # else the optimizer may hold its parameters
+            super().reset(key)
+
+
+class Settings(Watch):
+    """An OmegaConf mapping, leaf by leaf, so that one changed leaf does not undo a change to the run's config."""
+
+    def __init__(self, target: DictConfig) -> None:
+        super().__init__(target)
+        self._baseline = self._leaves()
+
+    def _leaves(self) -> dict[str, Any]:
+        return flatten(OmegaConf.to_container(self.target))  # type: ignore[arg-type]
+
+    def changed(self) -> list[str]:
+        now, baseline = self._leaves(), self._baseline
+        return [key for key in {**baseline, **now} if not same(now.get(key, REMOVED), baseline.get(key, REMOVED))]
+
+    def get(self, key: str) -> object:
+        return self._leaves().get(key, REMOVED)
+
+    def put(self, key: str, value: Any) -> None:
+        with open_dict(self.target), read_write(self.target):
+            parent, _, last = key.rpartition(".")
+            if value is not REMOVED:
+                OmegaConf.update(self.target, key, value, merge=False, force_add=True)
+            elif isinstance(holder := OmegaConf.select(self.target, parent), DictConfig) and last in holder:
+                del holder[last]
+
+    def reset(self, key: str) -> None:
+        self.put(key, self._baseline.get(key, REMOVED))
 
 
 class Items(Watch):
@@ -228,7 +289,9 @@ def watch_for(found: Found, may_copy: Callable[[int], bool]) -> Watch | None:
     """None for what is compared by identity only. `may_copy` is asked with the size of a baseline, in bytes."""
     value = found.value
     if found.has_fields:
-        return Fields(value)
+        return ModuleFields(value) if isinstance(value, torch.nn.Module) else Fields(value)
+    if isinstance(value, DictConfig):
+        return Settings(value)
     if isinstance(value, list | dict | set | collections.deque):
         return Items(value, may_copy(len(value) * _ITEM_BYTES))
     if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_meta:

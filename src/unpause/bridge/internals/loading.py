@@ -75,7 +75,7 @@ class DataLoop:
             )
         combined = copy.copy(loaders)
         combined.__class__ = _fed_class(type(loaders), module._SUPPORTED_MODES[loaders._mode]["iterator"])
-        combined.agree_on_length = functools.cache(agree_on_length)
+        combined.agree_on_length = agree_on_length
         return combined
 
     @property
@@ -88,15 +88,18 @@ class DataLoop:
         return list(self._loop._combined_loader.limits)
 
     @property
-    def length(self) -> float:
+    def is_built(self) -> bool:
+        return self._loop._combined_loader is not None
+
+    def rewind(self) -> float:
+        """Prepares the fetcher for a new run through the loaders, and returns the length of that run."""
+        iter(self._loop._data_fetcher)
         return self._loop._combined_loader._iterator.length
 
     def feed(self, steps: Iterator[Step], position: int, is_over: bool) -> None:
         """Makes the fetcher take these steps, of which `position` were taken before."""
-        fetcher = self._loop._data_fetcher
-        iter(fetcher)
         self._loop._combined_loader._iterator.steps = steps
-        fetcher.fetched, fetcher.done = position, is_over
+        self._loop._data_fetcher.fetched, self._loop._data_fetcher.done = position, is_over
 
     def mark_last(self) -> None:
         """The step being fetched is the last. The fetcher would work that out from the length alone."""
