@@ -1,20 +1,36 @@
-"""Stages of known libraries that take their seed from the clock, and so differ in every launch."""
+"""webdataset's shuffling stages seed themselves from the clock, so no launch could repeat another's order."""
+
+import random
+from typing import Any
 
 from unpause.state.kinds import package_of
 from unpause.state.walk import walk
 
 
-def seeded_by_the_clock(loader: object) -> list[str]:
-    """Each such stage, with the setting that mends it."""
+def replace_clock_seeds(loader: object) -> bool:
+    """Makes such stages draw from Python's global generator, which each pass seeds. Tells whether there are any."""
     stages = [one.value for one in walk({"": loader}) if package_of(type(one.value)) == "webdataset"]
-    return sorted({reason for stage in stages if (reason := _reason(stage))})
+    return sum(map(_mend, stages)) > 0
 
 
-def _reason(stage: object) -> str | None:
-    kind, fields = type(stage).__name__, getattr(stage, "__dict__", {})
-    if kind == "FilterFunction" and fields["f"].__name__ == "_shuffle":
-        is_seeded = any(fields["kw"].get(name) is not None for name in ("seed", "rng"))
-        return None if is_seeded else "webdataset's shuffle (pass it rng=random)"
-    if kind == "ResampledShards" and not fields.get("deterministic"):
-        return "webdataset's ResampledShards (pass it deterministic=True)"
-    return None
+def _mend(stage: Any) -> bool:
+    kind = type(stage).__name__
+    if kind == "FilterFunction" and getattr(stage.f, "__name__", "") == "_shuffle":
+        is_seeded = len(stage.args) > 2 or stage.kw.get("seed") is not None
+        if not is_seeded and stage.kw.get("rng") in (None, _GlobalRandom):
+            stage.kw["rng"] = _GlobalRandom
+            return True
+    if kind == "ResampledShards" and (not stage.deterministic or stage.worker_seed is _draw_seed):
+        stage.deterministic, stage.worker_seed = True, _draw_seed
+        return True
+    return False
+
+
+class _GlobalRandom:
+    """The `random` module itself would serve, but cannot be sent to a spawned worker."""
+
+    randint = staticmethod(random.randint)
+
+
+def _draw_seed() -> int:
+    return random.getrandbits(31)

@@ -35,17 +35,19 @@ class Loaders:
         return {
             "train": self._train.capture(),
             "validation": self._validation.capture(),
+            "validation_first": self._validation.built_as < self._train.built_as,
             "epoch": epoch and epoch.capture(),
             "batches_begun": batches_begun(self._trainer)[0],
         }
 
     def reopen(self, saved: Plain) -> None:
-        # Until the position is back, Lightning must not build a validation loader that the run had not built yet.
-        built = [supply for supply in (self._train, self._validation) if saved[supply.stage]]
+        # In the same order as then: what both loaders hold is named after the first.
+        for supply in (self._train, self._validation)[:: -1 if saved["validation_first"] else 1]:
+            if saved[supply.stage]:
+                self._found_on_reopening += supply.reopen(saved[supply.stage])
         if not saved["train"]:
             self._trainer.fit_loop.setup_data()
-        for supply in sorted(built, key=lambda supply: saved[supply.stage]["moment"]):
-            self._found_on_reopening += supply.reopen(saved[supply.stage])
+        # Until the position is back, Lightning must not build a validation loader that the run had not built yet.
         self._validation.loop.is_held = saved["epoch"] is not None
 
     def restore(self, saved: Plain) -> list[Caveat]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from unpause.bridge.internals.loading_torch import end_persistence, end_workers, iterates_as_stock
-from unpause.data.clock_seeds import seeded_by_the_clock
+from unpause.data.clock_seeds import replace_clock_seeds
 from unpause.data.feed import Feed, Setting
 from unpause.data.order import END
 from unpause.data.replay import replaying
@@ -34,6 +34,8 @@ class ReplayingFeed(Feed):
         # Workers that the user's code starts, from this loader or from one inside it.
         self._inner = [one for one in found if isinstance(one, DataLoader) and one.num_workers > 0]
         self._notes = super().notes()
+        if replace_clock_seeds(loader):
+            self._notes.append("webdataset shuffles from the seed, not the clock")
         for inner in self._inner:
             self._prepare(inner)
         # An iterator is not rewound for a new pass: it goes on.
@@ -46,7 +48,7 @@ class ReplayingFeed(Feed):
         inner.in_order = True
         if inner.persistent_workers:
             end_persistence(inner)
-            self._notes.append("persistent_workers is off")
+            self._notes.append("persistent_workers is off, so what workers change lasts one epoch")
 
     @property
     def worker_count(self) -> int:
@@ -56,10 +58,7 @@ class ReplayingFeed(Feed):
         return self._notes
 
     def caveats(self) -> list[Caveat]:
-        label = self.setting.label
-        caveats = [
-            f"the {label} stream is shuffled from the clock by {what}" for what in seeded_by_the_clock(self.loader)
-        ]
+        label, caveats = self.setting.label, []
         if self._goes_on and not self.setting.is_resumable:
             caveats.append(f"the {label} loader is an iterator, which does not start over")
         if self._is_ours and self.loader.persistent_workers and self.worker_changes:

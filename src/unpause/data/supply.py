@@ -1,6 +1,7 @@
 """The loaders of one loop: how they are built, which feed each gets, and how they are built again on a resume."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ from unpause.state.parts import Caveat, Plain
 from unpause.state.plain import same
 
 _NEVER = 2**62
+_BUILDS = itertools.count()
 
 
 class Supply:
@@ -38,6 +40,8 @@ class Supply:
         self.epoch: Epoch | None = None
         self.is_resumed = False
         """Whether `epoch` was put back by a resume, and is the one to go on with."""
+        self.built_as = -1
+        """Of two supplies, the one with the lower number built its loaders first."""
         self._seconds_before = 0.0
         self._load: Plain = None
         self._rebound: dict[str, object] = {}
@@ -62,7 +66,7 @@ class Supply:
             loaders = hook()
         self._rebound = {name: value for name, value in attributes.rebound().items() if before.get(name) is not value}
         self._load = {"moment": moment(self._trainer), "attributes": without_unsaved(state, self._rebound)}
-        self._attributes = attributes
+        self._attributes, self.built_as = attributes, next(_BUILDS)
         return loaders
 
     def _built(self, given: list[Any], used: list[Any]) -> None:
