@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 import sys
 from functools import partial
@@ -7,9 +8,10 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from support.toolkit import Net, Ramp, Twins, fitted, loader, plain_trainer
+from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
-from unpause.callbacks import GradientNorms, ParameterCounts, Stages, TellEpoch
+from unpause.callbacks import EMA, GradientNorms, Guard, Media, ParameterCounts, Stages, TellEpoch
 from unpause.callbacks.learning_rate import LearningRate, named_rates
 from unpause.errors import Refused
 
@@ -143,3 +145,20 @@ def test_epoch_that_nobody_listens_for_is_refused():
 def test_optional_packages_are_imported_only_when_used():
     code = "import sys, unpause.callbacks, unpause.loggers; print({'av', 'tensorboard', 'wandb'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("kind", ["scripted", "lazy", "other namespace"])
+def test_toolkit_serves_unusual_models(kind, tmp_path):
+    lightning = importlib.import_module("lightning.pytorch" if kind == "other namespace" else "pytorch_lightning")
+    methods = {name: value for name, value in vars(Net).items() if callable(value) and name != "__init__"}
+    model = type("Model", (lightning.LightningModule,), methods)()
+    vars(model).update(bad=[3], how="input", make_optimizer=torch.optim.Adam, batches=6, bad_rank=0)
+    if kind == "lazy":
+        model.net = nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+    else:
+        model.net = torch.jit.script(Net().net) if kind == "scripted" else Net().net
+    trainer = plain_trainer(Guard(), EMA(evaluate="both"), Media(tmp_path, every=2), lightning=lightning)
+    trainer.fit(model)
+    assert trainer.logger.values("guard/skipped") == [1]
+    assert all(trainer.callback_metrics[name].isfinite() for name in ("val/loss", "val/ema/loss"))
+    assert len(list(tmp_path.rglob("*.png"))) == 4

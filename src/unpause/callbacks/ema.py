@@ -97,6 +97,9 @@ class EMA(Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_validation_end(trainer, pl_module)
 
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.on_validation_end(trainer, pl_module)  # a pause leaves an evaluation without its closing hooks
+
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         averages = self._current(pl_module)
         checkpoint["ema_state_dict"] = {} if averages is None else averages.state()

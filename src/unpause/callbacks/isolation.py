@@ -61,12 +61,13 @@ def _tensors_kept(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _attributes_kept(model: nn.Module) -> Iterator[None]:
-    # The first sees into the user's own objects. The second also sees torch's tables: modes, hooks, buffers.
+    # The first sees into the user's own objects. The second also sees torch's tables of hooks and buffers.
     deep = Attributes({"model": model}, _ATTRIBUTE_BYTES)
     unchanged = deep.capture()
     fields = [vars(module) for module in model.modules()]
     tables = [*fields, *(value for one in fields for name, value in one.items() if _is_table(name, value))]
     copies = [(table, dict(table)) for table in tables]
+    modes = [(module, module.training) for module in model.modules()]  # a scripted module keeps its mode elsewhere
     try:
         yield
     finally:
@@ -75,6 +76,8 @@ def _attributes_kept(model: nn.Module) -> Iterator[None]:
             for added in table.keys() - copy.keys():
                 del table[added]
             table.update(copy)
+        for module, mode in modes:
+            module.training = mode
 
 
 def _is_table(name: str, value: object) -> bool:

@@ -1,6 +1,7 @@
 """Copies of a model's buffers from before a step, to undo what a non-finite forward pass leaves in them."""
 
 import math
+import operator
 from typing import NamedTuple
 
 import torch
@@ -26,9 +27,10 @@ class Buffer(NamedTuple):
 
     def read(self) -> Tensor | None:
         """Looked up each time, since a model may replace a buffer as well as change it."""
-        tensor = self.table.get(self.key)
-        is_usable = tensor is not None and tensor.dtype in _FLOATS and tensor.layout is torch.strided
-        return local(tensor) if is_usable and not nn.parameter.is_lazy(tensor) and not tensor.is_meta else None  # type: ignore[union-attr]
+        tensor = self.table[self.key] if self.key in self.table else None  # noqa: SIM401 (a scripted table has no get)
+        if tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            return None
+        return local(tensor) if tensor.dtype in _FLOATS and tensor.layout is torch.strided else None
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -39,27 +41,28 @@ class KeptBuffers:
     def __init__(self, model: nn.Module, limit_bytes: float) -> None:
         self._tables = [(name, module_tables(module)[2]) for name, module in model.named_modules()]
         self._limit_bytes = limit_bytes
-        self._layout: list[object] | None = None
+        self._layout: list[tuple[torch.Size, torch.dtype]] | None = None
         self._small: list[Buffer] = []
         self._copies: list[Tensor] = []
         self._large: list[Buffer] = []
+        self._seen: list[Tensor] = []
+        self._live: list[Tensor] = []
+        """Holds for as long as the model has the tensors in `_seen`."""
         self._began_finite: dict[str, bool] = {}
 
     def copy(self) -> None:
-        layout: list[object] = [
-            (key, one.size(), one.dtype) for _, table in self._tables for key, one in table.items() if one is not None
-        ]
+        tensors = self._all()
+        layout = [(one.size(), one.dtype) for one in tensors]
         if layout != self._layout:
             self._layout = layout
             self._choose()
         if self._small:
             with torch.no_grad():
-                copy_all(self._copies, self.live())
+                copy_all(self._copies, self._live_among(tensors))
 
     def live(self) -> list[Tensor]:
         """The copied buffers as they are now. The copy stands in for one that has gone."""
-        now = (buffer.read() for buffer in self._small)
-        return [copy if one is None else one for one, copy in zip(now, self._copies, strict=True)]
+        return self._live_among(self._all()) if self._small else []
 
     def look_poisoned(self, norms: list[float]) -> bool:
         """Judged from the norms of `live()`. A mask holds infinities on purpose, and statistics never do."""
@@ -91,10 +94,20 @@ class KeptBuffers:
                 return buffer.name
         return None
 
+    def _all(self) -> list[Tensor]:
+        return [one for _, table in self._tables if table for one in table.values() if one is not None]
+
+    def _live_among(self, tensors: list[Tensor]) -> list[Tensor]:
+        if len(tensors) != len(self._seen) or not all(map(operator.is_, tensors, self._seen)):
+            now = (buffer.read() for buffer in self._small)
+            self._live = [copy if one is None else one for one, copy in zip(now, self._copies, strict=True)]
+            self._seen = tensors
+        return self._live
+
     def _choose(self) -> None:
-        buffers = (Buffer(owner, table, key) for owner, table in self._tables for key in table)
+        buffers = (Buffer(owner, table, key) for owner, table in self._tables for key, _ in table.items())
         usable = [(buffer, tensor) for buffer in buffers if (tensor := buffer.read()) is not None]
-        self._small, self._copies, self._large, total = [], [], [], 0
+        self._small, self._copies, self._large, self._seen, total = [], [], [], [], 0
         for buffer, tensor in sorted(usable, key=lambda pair: pair[1].nbytes):
             total += tensor.nbytes
             if total <= self._limit_bytes:

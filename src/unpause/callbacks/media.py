@@ -106,19 +106,18 @@ class Media(Callback):
         if occasion.split not in self.settings.splits or not hasattr(model, "log_images"):
             return
         precision = trainer.precision_plugin.forward_context() if self.settings.autocast else contextlib.nullcontext()
-        with leaving_no_trace(model):
-            try:
+        try:
+            with leaving_no_trace(model), torch.no_grad(), precision:
                 # The same noise each time, so that pictures differ only by what the model has learnt.
                 seed_all("media", occasion.split, occasion.suffix, trainer.global_rank)
                 model.eval()
-                with torch.no_grad(), precision:
-                    values = model.log_images(copy.deepcopy(batch), **self._arguments(model, occasion.split))
+                values = model.log_images(copy.deepcopy(batch), **self._arguments(model, occasion.split))
                 if values is not None and not isinstance(values, Mapping):
                     raise TypeError(f"it must return a dict of names and tensors, not a {type(values).__name__}")
                 if values and trainer.is_global_zero:
                     self._writer_for(trainer).submit(values, occasion)
-            except Exception as error:
-                self._report(error, occasion)
+        except Exception as error:
+            self._report(error, occasion)
 
     def _arguments(self, model: Any, split: str) -> dict[str, Any]:
         parameters = inspect.signature(model.log_images).parameters.values()

@@ -57,7 +57,8 @@ class Stages(Callback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":  # evaluate weights with the settings that they were trained under
-            self._apply(trainer, checkpoint.get("epoch", 0))
+            is_between_epochs = not checkpoint.get("unpause", {}).get("mid_epoch", True)
+            self._apply(trainer, max(checkpoint.get("epoch", 0) - is_between_epochs, 0))
 
     def _apply(self, trainer: Any, epoch: int) -> None:
         """The values are a function of the epoch alone, so there is nothing to save."""

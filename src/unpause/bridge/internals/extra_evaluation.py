@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _TABLES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+# These time the pass and call an older model's hooks. Any other callback would count a validation twice.
+_PART_OF_A_PASS = ("unpause.engine.", "unpause.compat.")
 
 
 def precede_evaluations(
     trainer: Any, is_due: Callable[[], bool], context: Callable[[], Any], rename: Callable[[str], str]
 ) -> None:
-    """Runs each validation and test twice: first inside the context, with no callbacks and under other names."""
+    """Runs each validation and test twice: first inside the context, without users' callbacks, under other names."""
 
     def wrap(loop: Any) -> None:
         run = loop.run
@@ -44,7 +46,8 @@ def _renamed(trainer: Any, loop: Any, rename: Callable[[str], str]) -> Iterator[
         log_metrics(named, step)
         connector._logged_metrics = logged
 
-    trainer.callbacks, loop.verbose, connector.log_metrics = [], False, log_renamed
+    trainer.callbacks = [callback for callback in callbacks if type(callback).__module__.startswith(_PART_OF_A_PASS)]
+    loop.verbose, connector.log_metrics = False, log_renamed
     for table, values in before.items():
         setattr(connector, table, dict(values))
     try:
