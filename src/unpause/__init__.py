@@ -3,17 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unpause.errors import Diverged, Paused, Refused
+from unpause.errors import Diverged, Failed, Paused, Refused
 
 if TYPE_CHECKING:
     from unpause.workflows.api import Run, fit
+    from unpause.workflows.trained import load_model, load_weights
 
 __version__ = "0.1.0"
-__all__ = ["Diverged", "Paused", "Refused", "Run", "fit"]
+__all__ = ["Diverged", "Failed", "Paused", "Refused", "Run", "fit", "load_model", "load_weights"]
+
+# These need torch, which the commands that only look at files must not load.
+_LAZY = {"Run": "api", "fit": "api", "load_model": "trained", "load_weights": "trained"}
 
 
 def __getattr__(name: str) -> Any:
-    # These need torch, which the commands that only look at files must not load.
-    if name in ("Run", "fit"):
-        return getattr(importlib.import_module("unpause.workflows.api"), name)
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"unpause.workflows.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'unpause' has no attribute {name!r}")

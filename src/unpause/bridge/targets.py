@@ -134,7 +134,9 @@ class Builder:
 
 def is_complaint(error: Exception) -> bool:
     """Whether this is how Lightning rejects a setting."""
-    return isinstance(error, ValueError | TypeError | ImportError) or type(error).__name__ == "MisconfigurationException"
+    return (
+        isinstance(error, ValueError | TypeError | ImportError) or type(error).__name__ == "MisconfigurationException"
+    )
 
 
 def build(node: Any) -> Any:

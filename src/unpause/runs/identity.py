@@ -8,9 +8,12 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unpause.config.keys import flatten
+
+if TYPE_CHECKING:
+    from unpause.config.schema import Config
 
 Settings = dict[str, Any]
 """Values by dotted key."""
@@ -21,6 +24,7 @@ _WITHOUT_EFFECT = (
     "media*",
     "vars.*",  # a variable counts where it is used
     "import_path",  # the code counts, wherever it lies
+    "may_change",
     "guard.timeout",
     "trainer.enable_*",
     "trainer.logger",
@@ -69,15 +73,24 @@ class Difference(NamedTuple):
 def result_settings(config: Mapping[str, Any]) -> Settings:
     """The settings that can change the result. Paths under the working directory become relative."""
     quiet = [f"callbacks.{name}.*" for name, node in (config.get("callbacks") or {}).items() if _only_reports(node)]
+    for key in config.get("may_change") or ():
+        quiet += [key, f"{key}.*"]
     settings = {
         key: _relative(value)
         for key, value in flatten(config).items()
         if not any(fnmatchcase(key, pattern) for pattern in (*_WITHOUT_EFFECT, *quiet))
     }
     checkpoint = config.get("checkpoint") or {}
-    if checkpoint.get("monitor") and "test" in config["stages"] and config.get("test_on") == "best":
-        settings |= {f"checkpoint.{key}": checkpoint[key] for key in ("monitor", "mode")}
+    if checkpoint.get("monitor") and "test" in config.get("stages", ()) and config.get("test_on", "best") == "best":
+        settings |= {"checkpoint.monitor": checkpoint["monitor"], "checkpoint.mode": checkpoint.get("mode", "min")}
     return settings
+
+
+def chosen_settings(config: "Config") -> Settings:
+    """The result settings that are not defaults, so that a key added by a later release renames no run."""
+    chosen = config.model_dump(by_alias=True, exclude_defaults=True)
+    switched_on = {} if config.ema is None else {"ema": True}  # it may have no key of its own
+    return result_settings(chosen) | switched_on
 
 
 def differences(before: Settings, now: Settings) -> list[Difference]:

@@ -21,6 +21,7 @@ class Place:
 
 
 def locate(destination: Destination, stem: str, settings: Settings) -> Place:
+    """`settings` are the chosen ones."""
     root = local_path(destination.root) if destination.root else runs_root()
     chosen = None
     if destination.run_dir is not None:

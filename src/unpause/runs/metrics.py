@@ -3,11 +3,10 @@
 import json
 import math
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-
-from unpause.errors import Failed
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -39,29 +38,29 @@ class RowFile:
         if keep_bytes is not None and keep_bytes < self._file.tell():
             self._file.truncate(keep_bytes)
         self._waiting = bytearray()
+        self._lock = threading.Lock()
         self.length = path.stat().st_size
         """In bytes, with the rows that still wait."""
 
     def append(self, row: Mapping[str, Any]) -> None:
         line = encode_row(row)
-        self.length += len(line)
-        self._waiting += line
+        with self._lock:
+            self.length += len(line)
+            self._waiting += line
         self.try_write()
 
     def try_write(self) -> OSError | None:
-        try:
-            while self._waiting:
-                del self._waiting[: self._file.write(self._waiting)]
-        except OSError as error:
-            return error
+        with self._lock:
+            try:
+                while self._waiting:
+                    del self._waiting[: self._file.write(bytes(self._waiting))]
+            except OSError as error:
+                return error
         return None
 
     def sync(self) -> None:
-        """Flushes what has been written to the disk. Safe on another thread."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        error = self.try_write()
+        self.try_write()
         self._file.close()
-        if error:
-            raise Failed(f"Cannot write {self._file.name}: {error}. Free some space and type the command again.")

@@ -57,6 +57,8 @@ def plan(now: Settings, past: Past | None, folder: str, allow_change: bool = Fal
         return Resume(past.checkpoint, past.step, before_fit, caveats=["another program wrote this checkpoint"])
 
     changes = differences(past.settings, now)
+    if past.checkpoint is None and not past.stages_done and (changes or past.edited):
+        return Start()  # it diverged before its first checkpoint
     limits = [change for change in changes if change.raises_limit]
     # A setting such as `total_steps: ${trainer.max_steps}` moves with the limit.
     followers = [change for change in changes if change not in limits and change[1:] in [d[1:] for d in limits]]
@@ -67,14 +69,16 @@ def plan(now: Settings, past: Past | None, folder: str, allow_change: bool = Fal
         raise changed_config(folder, others)
     if past.diverged and not (others or past.edited):
         raise Refused(
-            f"{folder} diverged after its checkpoint at step {past.step}, and would do so again. Change a setting,"
+            f"{folder} diverged after step {past.step}, and would do so again. Change a setting,"
             " such as the learning rate, and add --allow-change; or fix the code; or fork from an older checkpoint"
             f" with -r {folder}/checkpoints/step-N.ckpt; or start over with --fresh."
         )
 
     trained = past.stages_done > before_fit
     _check_effect(others, past, now, folder, trained=trained and not limits)
-    stages_done = before_fit if limits and past.checkpoint else past.stages_done
+    if limits and past.checkpoint is None:
+        raise without_effect("No save point is left to train on from", folder)
+    stages_done = before_fit if limits else past.stages_done
     if stages_done >= len(stages):
         return Done(past.edited)
     caveats = [f"{change.key} follows the limit" for change in followers]

@@ -46,7 +46,15 @@ class SourceHashes:
         installed = [paths["stdlib"], paths["purelib"], paths["platlib"], paths["scripts"], *site.getsitepackages()]
         self._installed = tuple(str(Path(path)) + "/" for path in [*installed, site.getusersitepackages()])
         self._seen: set[str] = set()
+        self.without_file: list[str] = []
+        """The user's classes whose code cannot be hashed, such as those of a notebook's cell."""
         self._hashes: dict[str, str] = {}
+
+    def note_classes(self, *objects: object) -> None:
+        for kind in map(type, objects):
+            file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+            if kind.__module__ != "builtins" and not (file and Path(file).is_file()):
+                self.without_file.append(kind.__name__)
 
     def current(self) -> dict[str, str]:
         """By file name as seen from the import path, so that a moved checkout is no change."""

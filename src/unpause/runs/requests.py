@@ -5,7 +5,7 @@ import json
 import time
 import uuid
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from unpause.errors import Failed, Refused
 from unpause.runs.files import remove, write_text
@@ -15,8 +15,8 @@ from unpause.runs.lease import holder
 Kind = Literal["save", "stop"]
 
 
-def ask(folder: RunFolder, kind: Kind) -> dict[str, Any]:
-    """Waits for the answer, which holds the run's status and the step of its newest checkpoint."""
+def ask(folder: RunFolder, kind: Kind) -> str:
+    """Waits for the answer, and returns it as a line for the user."""
     if holder(folder) is None:
         raise Refused(f"{folder} is not running, so there is nothing to {kind}.")
     request = folder.requests / f"{uuid.uuid4().hex}.{kind}"
@@ -31,7 +31,7 @@ def ask(folder: RunFolder, kind: Kind) -> dict[str, Any]:
             # In this order: the answer is written before the folder is let go.
             running = holder(folder) is not None
             if reply.exists() and not (kind == "stop" and running):
-                return json.loads(reply.read_bytes())
+                return _worded(folder, **json.loads(reply.read_bytes()))
             if not running:
                 raise Failed(f"{folder} ended before it answered. `unpause show {folder}` tells how.")
             time.sleep(0.1)
@@ -60,3 +60,9 @@ def discard(folder: RunFolder) -> None:
     """Requests that an earlier launch never answered are not meant for this one."""
     with contextlib.suppress(OSError):
         remove(folder.requests)
+
+
+def _worded(folder: RunFolder, status: str, step: int) -> str:
+    if status in ("failed", "diverged"):
+        raise Failed(f"{folder} has {status}. Its newest checkpoint is of step {step}.")
+    return f"{folder} has {'saved' if status == 'running' else status} at step {step}."

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
+from typing import NoReturn
 
 EXIT_INTERRUPTED = 130
 
@@ -27,8 +28,11 @@ class Wishes:
 
 
 @contextlib.contextmanager
-def listening(at_once: Callable[[], None] | None = None) -> Iterator[Wishes]:
-    """Puts the old handlers back at the end. A second Ctrl-C calls `at_once`, or else raises KeyboardInterrupt."""
+def listening(at_once: Callable[[], None] | None = None, to_the_end: bool = False) -> Iterator[Wishes]:
+    """A second Ctrl-C calls `at_once`, or else raises KeyboardInterrupt.
+
+    The old handlers come back afterwards, unless the process is about to end: a late TERM would change its exit code.
+    """
     wishes, owner = Wishes(), os.getpid()
     interrupted = False
 
@@ -65,10 +69,11 @@ def listening(at_once: Callable[[], None] | None = None) -> Iterator[Wishes]:
         yield wishes
     finally:
         for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            ignored = to_the_end and number != signal.SIGINT
+            signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL if handler is None else handler)
 
 
-def exit_now(code: int = EXIT_INTERRUPTED) -> None:
+def exit_now(code: int = EXIT_INTERRUPTED) -> NoReturn:
     """Ends the process without waiting for threads, workers or other ranks."""
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError, ValueError, RuntimeError):

@@ -18,5 +18,26 @@ def current_step(trainer: Any) -> int:
 
     That is the step in progress during a training batch and its validation, and the last one done elsewhere.
     """
-    loop = trainer.fit_loop.epoch_loop
-    return int(loop._batches_that_stepped) + getattr(trainer, "unpause_step_in_progress", 0)
+    pinned = getattr(trainer, "unpause_step", None)
+    return completed_steps(trainer) if pinned is None else pinned
+
+
+def pin_step(trainer: Any, step: int) -> None:
+    """Lightning's own count moves back and forth while it logs."""
+    trainer.unpause_step = step
+
+
+def number_log_rows(trainer: Any) -> None:
+    """Gives every logger the step that our files use. Lightning's starts at 0, and counts batches in evaluation."""
+    connector = trainer._logger_connector
+    log_metrics = connector.log_metrics
+
+    def numbered(metrics: dict[str, Any], step: int | None = None) -> None:
+        if step is None and "step" in metrics:  # the user's own axis
+            log_metrics(metrics)
+        elif metrics:
+            log_metrics({**metrics, "epoch": metrics.get("epoch", trainer.current_epoch)}, current_step(trainer))
+            if "epoch" not in metrics:
+                connector._logged_metrics.pop("epoch", None)
+
+    connector.log_metrics = numbered

@@ -1,0 +1,71 @@
+"""Lightning's checkpoint dictionary, without Lightning's way of writing it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from unpause.bridge.internals.loops import forget_restart, wrap
+from unpause.bridge.namespace import derives_from
+
+
+def dump(trainer: Any) -> dict[str, Any]:
+    """What `save_checkpoint` would write. It holds the live tensors."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def on_load(trainer: Any, loaded: Callable[[dict[str, Any]], None], before_optimizers: Callable[[], None]) -> None:
+    """`loaded` may edit each checkpoint before anything is restored from it. Only a run's own files come this way."""
+    load = trainer.strategy.load_checkpoint
+
+    def load_own(path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        # Lightning drops its weights_only argument for the strategies that restore late.
+        checkpoint = load(path, weights_only=False)
+        loaded(checkpoint)
+        return checkpoint
+
+    trainer.strategy.load_checkpoint = load_own
+    wrap(trainer._checkpoint_connector, "restore_optimizers_and_schedulers", before=before_optimizers)
+
+
+def load_again(trainer: Any, path: Path) -> dict[str, Any]:
+    """Everything but the loops' counters. From the file, because hooks may have edited what was loaded before."""
+    connector = trainer._checkpoint_connector
+    connector._restore_modules_and_callbacks(str(path), weights_only=False)
+    connector.restore_precision_plugin_state()
+    connector.restore_optimizers_and_schedulers()
+    checkpoint = connector._loaded_checkpoint
+    connector.resume_end()
+    return checkpoint
+
+
+def fit_counters(trainer: Any) -> dict[str, Any]:
+    counters = trainer.fit_loop.state_dict()
+    counters["state_dict"] = {}  # the loaders' own states
+    return counters
+
+
+def set_fit_counters(trainer: Any, counters: dict[str, Any]) -> None:
+    """So that a stage after `fit` sees the same epoch and step, whether or not `fit` ran in this process."""
+    trainer.fit_loop.load_state_dict(counters)
+    forget_restart(trainer)
+
+
+def keep_file_names(callback: Any) -> None:
+    """A step that runs again after a kill must overwrite its ModelCheckpoint file, not add a -v1 beside it."""
+    callback._enable_version_counter = False
+
+
+def forget_weight_averages(trainer: Any) -> None:
+    """WeightAveraging loads raw weights while it has its average, and averaged ones in a process that never trained."""
+    for callback in trainer.callbacks:
+        if derives_from(callback, "WeightAveraging"):
+            callback._average_model = None
+
+
+def all_buffers(module: Any) -> dict[str, tuple[Any, str, bool]]:
+    """By full name: the owner, its own name for it and whether it is persistent. `named_buffers` omits those unset."""
+    return {
+        f"{prefix}.{name}" if prefix else name: (owner, name, name not in owner._non_persistent_buffers_set)
+        for prefix, owner in module.named_modules()
+        for name in owner._buffers.keys()  # noqa: SIM118 (a scripted module's table does not iterate)
+    }

@@ -1,0 +1,75 @@
+"""Start a run, or continue it.
+
+Stop it in any way, kill -9 included, and type the same command again: it goes on from
+its newest checkpoint and ends with the same result.
+
+examples:
+  unpause train recipe:geoloc
+  unpause train base.yaml large.yaml model.lr=1e-4 trainer.max_steps=50000
+  unpause train train.yaml -n baseline --pause-after 2h
+  unpause train -r runs/baseline trainer.max_epochs=20
+
+signals, acted on at the next save point:
+  TERM, INT, HUP  save and exit with 75; a second INT exits at once
+  USR1            save and go on; under SLURM save, requeue and exit
+  USR2            print every thread's stack; with --debug, open the debugger
+"""
+
+import argparse
+import dataclasses
+import sys
+import time
+
+from unpause.cli.config_options import add_config_arguments, read_request
+from unpause.errors import EXIT_FAILED, Failed, Refused
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_launch_arguments(parser)
+    parser.add_argument("--pause-after", metavar="TIME", type=_seconds, help="pause this launch after 30m, 2h, ...")
+    parser.add_argument("--profile", action="store_true", help="write a PyTorch trace and its summary to logs/")
+    levels = ("debug", "info", "warning", "error", "critical")
+    parser.add_argument("--log-level", "--loglevel", choices=levels, type=str.lower, help="of Python's logging")
+
+
+def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fresh", action="store_true", help="move the run's folder aside and start over")
+    parser.add_argument("--allow-change", action="store_true", help="continue the run although settings differ")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from unpause.runs.signals import exit_now, listening
+
+    started = time.time()
+    # Before torch loads, which takes seconds.
+    with listening(at_once=exit_now, to_the_end=True) as wishes:
+        request = dataclasses.replace(
+            read_request(arguments),
+            fresh=arguments.fresh,
+            allow_change=arguments.allow_change,
+            pause_after=arguments.pause_after,
+            profile=arguments.profile,
+            log_level=arguments.log_level,
+        )
+        from unpause.workflows.tracebacks import format_error
+        from unpause.workflows.train import train
+
+        try:
+            train(request, wishes, started)
+        except (Refused, Failed):
+            raise
+        except Exception as error:
+            if not request.debug:  # the debugger has shown it
+                print(format_error(error), end="", file=sys.stderr)
+            return EXIT_FAILED
+    return 0
+
+
+def _seconds(text: str) -> float:
+    from unpause.config.values import parse_seconds
+
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,164 @@
+"""From a config to the user's objects and a Trainer."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from unpause.bridge.namespace import NAMES, derives_from, import_lightning, namespace_of
+from unpause.bridge.signatures import check_arguments
+from unpause.bridge.targets import Builder, is_complaint, is_node
+from unpause.config.schema import Config
+from unpause.errors import Refused
+from unpause.state.generators import seed_all
+
+_OURS = {
+    "callbacks": "Name them in the top-level `callbacks` section.",
+    "logger": "Name loggers in the top-level `loggers` section.",
+    "default_root_dir": "Choose the folder with --run-dir.",
+    "barebones": "It would switch off the logs that a run keeps.",
+}
+_DEVICE_KEYS = ("accelerator", "devices", "num_nodes", "strategy", "plugins", "precision")
+
+
+@dataclass(frozen=True)
+class Objects:
+    model: Any
+    data: Any
+    callbacks: dict[str, Any]
+
+
+@contextlib.contextmanager
+def importable(config: Config) -> Iterator[None]:
+    """Puts the working directory and `import_path` first on the import path."""
+    for entry in config.import_path:
+        if not Path(entry).expanduser().exists():
+            raise Refused(f"import_path: {entry} does not exist. Paths count from the working directory.")
+    added = [str(Path(entry).expanduser().absolute()) for entry in (*config.import_path, ".")]
+    sys.path[:0] = added
+    try:
+        yield
+    finally:
+        for entry in added:
+            with contextlib.suppress(ValueError):
+                sys.path.remove(entry)
+
+
+def checked_builder(config: Config, builder: Builder) -> Builder:
+    """Imports the user's code, checks every key against it, and settles which import name of Lightning it uses."""
+    kind = builder.target(config.model, "model") if is_node(config.model) else type(config.model)
+    namespace = namespace_of(kind) if isinstance(kind, type) else None
+    # A function does not tell what it returns; what its module has imported does.
+    builder = dataclasses.replace(builder, namespace=namespace or NAMES[NAMES[1] in sys.modules])
+    for key, advice in _OURS.items():
+        if config.trainer.get(key) not in (None, False, True if key == "logger" else None):
+            raise Refused(f"{builder.where(f'trainer.{key}')}: trainer.{key} cannot be set. {advice}")
+    trainer = import_lightning(builder.namespace).Trainer
+    check_arguments(trainer, config.trainer, "trainer", builder.where, exact_types=True)
+    for key in "model", "data", "callbacks", "trainer":
+        builder.check(getattr(config, key), key)
+    return builder
+
+
+def apply_torch_settings(config: Config) -> None:
+    if config.torch.tf32 is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.torch.tf32
+    if config.torch.matmul_precision is not None:
+        torch.set_float32_matmul_precision(config.torch.matmul_precision)
+
+
+def build_objects(config: Config, builder: Builder) -> tuple[Objects, Builder]:
+    """Each is built under a seed of its own, the same on every rank, so adding a callback changes no weight."""
+    apply_torch_settings(config)
+    model = build_seeded(config.model, "model", config.seed, builder)
+    lightning_module = getattr(model, "_orig_mod", model)
+    _require(lightning_module, "LightningModule", "model", builder)
+    builder = dataclasses.replace(builder, namespace=namespace_of(type(lightning_module)) or builder.namespace)
+    data = build_seeded(config.data, "data", config.seed, builder)
+    if data is not None:
+        _require(data, "LightningDataModule", "data", builder)
+    callbacks = {}
+    for name, node in config.callbacks.items():
+        callbacks[name] = build_seeded(node, f"callbacks.{name}", config.seed, builder)
+        _require(callbacks[name], "Callback", f"callbacks.{name}", builder)
+    if config.post_init is not None:
+        _call_everywhere(lightning_module, config.post_init, config.seed)
+    if config.lr is not None:
+        set_learning_rate(lightning_module, config.lr.base)
+    return Objects(model, data, callbacks), builder
+
+
+def build_seeded(node: Any, key: str, seed: int, builder: Builder) -> Any:
+    seed_all(seed, key.partition(".")[0])
+    return builder.build(node, key)
+
+
+def set_learning_rate(model: Any, rate: float) -> None:
+    try:
+        model.learning_rate = rate
+    except AttributeError:
+        raise Refused(f"lr.base sets model.learning_rate, which {type(model).__name__} only lets be read.") from None
+
+
+def probe_trainer(config: Config, builder: Builder) -> Any:
+    """A Trainer that only tells which devices and strategy Lightning picks."""
+    settings = {key: value for key, value in config.trainer.items() if key in _DEVICE_KEYS}
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real one gives them
+        return _trainer({**settings, **off}, builder)
+
+
+def build_trainer(
+    config: Config, builder: Builder, callbacks: list[Any], loggers: list[Any], root: Path, on_gpu: bool
+) -> Any:
+    """The callbacks and loggers are taken as they are, and Lightning adds no checkpoints or progress bar of its own."""
+    settings = {key: value for key, value in config.trainer.items() if key not in _OURS}
+    if on_gpu and settings.get("deterministic") is None and settings.get("benchmark") is None:
+        settings["deterministic"] = "warn"
+    has_bar = any(derives_from(callback, "ProgressBar") for callback in callbacks)
+    settings["enable_progress_bar"] = has_bar and settings.get("enable_progress_bar") is not False
+    if any(derives_from(callback, "Checkpoint") for callback in callbacks):
+        settings.setdefault("enable_checkpointing", True)
+    else:
+        settings["enable_checkpointing"] = False
+    settings.setdefault("enable_model_summary", False)
+    return _trainer(settings, builder, callbacks=callbacks, logger=loggers, default_root_dir=root)
+
+
+def _trainer(settings: Mapping[str, Any], builder: Builder, **built: Any) -> Any:
+    strategy = settings.get("strategy")
+    named = strategy["_target_"] if is_node(strategy) else strategy
+    if isinstance(named, str) and "deepspeed" in named.lower() and not importlib.util.find_spec("deepspeed"):
+        raise Refused(
+            f"{builder.where('trainer.strategy')}: trainer.strategy is {named}, which needs the package deepspeed."
+            " Install it with `pip install deepspeed`, or set trainer.strategy=auto."
+        )
+    arguments = builder.build(dict(settings), "trainer")
+    try:
+        return import_lightning(builder.namespace).Trainer(**arguments, **built)
+    except Exception as error:
+        if is_complaint(error) or isinstance(error, RuntimeError):
+            raise Refused(f"{builder.where('trainer')}: trainer: {error}") from None
+        raise
+
+
+def _require(value: Any, base: str, key: str, builder: Builder) -> None:
+    if not derives_from(value, base):
+        raise Refused(f"{builder.where(key)}: {key} must be a {base}, and it is a {type(value).__name__}.")
+
+
+def _call_everywhere(model: torch.nn.Module, name: str, seed: int) -> None:
+    methods = [getattr(module, name) for module in model.modules() if callable(getattr(module, name, None))]
+    if not methods:
+        raise Refused(f"post_init is {name}, and no submodule of the model has such a method.")
+    seed_all(seed, "post_init")
+    for method in methods:
+        method()

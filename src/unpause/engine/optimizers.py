@@ -1,0 +1,54 @@
+"""Parameter groups that hooks add during training, which Lightning cannot load into a new optimizer."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+Groups = list[list[str | None]]
+"""The parameters' names in each group; None for one that is not the model's."""
+
+
+def group_names(trainer: Any) -> list[Groups]:
+    names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
+    return [
+        [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+        for optimizer in trainer.optimizers
+    ]
+
+
+def group_counts(trainer: Any) -> list[int]:
+    return [len(optimizer.param_groups) for optimizer in trainer.optimizers]
+
+
+def regroup(trainer: Any, saved: Sequence[Groups]) -> None:
+    """Gives each optimizer the groups that it had. Their settings come with its state, which is loaded next."""
+    parameters = dict(trainer.lightning_module.named_parameters())
+    for optimizer, now, groups in zip(trainer.optimizers, group_names(trainer), saved, strict=False):
+        if now != groups and all(name in parameters for group in groups for name in group):
+            rebuilt = [{**optimizer.defaults, "params": [parameters[name] for name in group]} for group in groups]
+            optimizer.param_groups[:] = rebuilt
+
+
+@contextlib.contextmanager
+def only_first_groups(trainer: Any, counts: Sequence[int]) -> Iterator[None]:
+    """Shows a hook that fires again the groups that it saw the first time, so that it can add its own once more."""
+    whole = [(optimizer, list(optimizer.param_groups)) for optimizer in trainer.optimizers]
+    for (optimizer, _), count in zip(whole, counts, strict=False):
+        del optimizer.param_groups[count:]
+    yield
+    for optimizer, groups in whole:
+        optimizer.param_groups[:] = groups
+
+
+def restore_precision(trainer: Any, states: Sequence[dict[str, Any]]) -> None:
+    """torch casts loaded state to its parameter's type, which rounds the float32 state of a bfloat16 weight."""
+    for optimizer, stored in zip(trainer.optimizers, states, strict=False):
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for index, values in stored.get("state", {}).items():
+            live = optimizer.state.get(parameters[index], {}) if isinstance(index, int) else {}
+            for name, now in live.items():
+                value = values.get(name)
+                if type(now) is type(value) is torch.Tensor and now.dtype != value.dtype:
+                    live[name] = value.to(now.device, copy=True)

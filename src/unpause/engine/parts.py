@@ -1,0 +1,178 @@
+"""Run state of the model and the Trainer that Lightning's checkpoint leaves out. Each class is a StatePart."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from unpause.bridge.internals import saving, strategies
+from unpause.bridge.namespace import NAMES
+from unpause.bridge.ranks import Ranks
+from unpause.state.parts import Caveat, Plain
+from unpause.terminal import name_some
+
+_SMALL_BYTES = 2**20
+
+
+def checksum(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
+    if tensor is None:
+        return None
+    dense = tensor.detach().to_dense() if tensor.layout is not torch.strided else tensor.detach()
+    content = dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return tuple(tensor.shape), zlib.crc32(content.data)
+
+
+def is_whole(tensor: torch.Tensor | None) -> bool:
+    """Whether it has content, and all of it in this process."""
+    if tensor is None:
+        return True
+    return type(tensor) in (torch.Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_quantized)
+
+
+class Modes:
+    """Which submodules are in eval mode, and which parameters are frozen."""
+
+    key = "modes"
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def capture(self) -> Plain:
+        return {
+            "eval": [name for name, module in self._model.named_modules() if not module.training],
+            "frozen": [name for name, parameter in self._model.named_parameters() if not parameter.requires_grad],
+        }
+
+    def restore(self, saved: Plain) -> list[Caveat]:
+        in_eval, frozen = set(saved["eval"]), set(saved["frozen"])
+        for name, module in self._model.named_modules():
+            module.training = name not in in_eval
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad == (name in frozen):
+                parameter.requires_grad = name not in frozen
+        return []
+
+
+class TrainerFields:
+    """Settings of the Trainer that hooks have changed."""
+
+    key = "trainer"
+    _NAMES = (
+        "should_stop",
+        "accumulate_grad_batches",
+        "gradient_clip_val",
+        "check_val_every_n_epoch",
+        "limit_val_batches",
+        "log_every_n_steps",
+    )
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._baseline = {name: getattr(trainer, name) for name in self._NAMES}
+
+    def capture(self) -> Plain:
+        values = {name: getattr(self._trainer, name) for name in self._NAMES}
+        changed = {name: _primitive(value) for name, value in values.items() if value != self._baseline[name]}
+        return {"changed": changed, "syncs_buffers": strategies.buffer_sync_flag(self._trainer)}
+
+    def restore(self, saved: Plain) -> list[Caveat]:
+        for name, value in (self._baseline | saved["changed"]).items():
+            setattr(self._trainer, name, value)
+        strategies.set_buffer_sync_flag(self._trainer, saved["syncs_buffers"])
+        return []
+
+
+class Tensors:
+    """Buffers that are not persistent or differ between ranks, and gradients that outlive their step.
+
+    A later rank saves only what differs from the first rank's, so `restore` wants the two laid over each other.
+    """
+
+    key = "tensors"
+
+    def __init__(self, trainer: Any, ranks: Ranks) -> None:
+        self._trainer, self._ranks = trainer, ranks
+        self._model = trainer.lightning_module
+        self._baseline = {
+            name: checksum(buffer)
+            for name, (owner, own_name, persistent) in self._buffers().items()
+            if not persistent and is_whole(buffer := getattr(owner, own_name))
+        }
+
+    def capture(self) -> Plain:
+        """A collective."""
+        loose, stored = {}, {}
+        # Comparing costs a copy to the CPU, which a large buffer is spared when DDP is about to overwrite it anyway.
+        limit = _SMALL_BYTES if strategies.will_broadcast_buffers(self._trainer) else float("inf")
+        for name, (owner, own_name, persistent) in self._buffers().items():
+            if is_whole(buffer := getattr(owner, own_name)):
+                if not persistent and checksum(buffer) != self._baseline.get(name, "new"):
+                    loose[name] = buffer
+                elif persistent and self._ranks.size > 1 and buffer is not None and buffer.nbytes <= limit:
+                    stored[name] = buffer
+        lost = []
+        for name, parameter in self._model.named_parameters() if self._keeps_gradients() else ():
+            if is_whole(parameter.grad):
+                loose[f"gradient.{name}"] = parameter.grad
+            else:
+                lost.append(name)
+        if self._ranks.size > 1:
+            sums = {name: checksum(tensor) for name, tensor in (loose | stored).items()}
+            first = self._ranks.from_first(sums)
+            if not self._ranks.is_first:
+                loose = {name: t for name, t in (loose | stored).items() if sums[name] != first.get(name, "absent")}
+        return {"values": {name: None if t is None else t.detach() for name, t in loose.items()}, "lost": lost}
+
+    def restore(self, saved: Plain) -> list[Caveat]:
+        device = self._trainer.strategy.root_device
+        buffers = self._buffers()
+        parameters = {f"gradient.{name}": parameter for name, parameter in self._model.named_parameters()}
+        for name, value in saved["values"].items():
+            if name in parameters:
+                parameters[name].grad = None if value is None else value.to(parameters[name].device, copy=True)
+            elif name in buffers:
+                owner, own_name, _ = buffers[name]
+                put_buffer(owner, own_name, value, device)
+            elif name.startswith("model."):  # registered during training
+                path, _, own_name = name.removeprefix("model.").rpartition(".")
+                copy = None if value is None else value.to(device, copy=True)
+                self._model.get_submodule(path).register_buffer(own_name, copy, persistent=False)
+        return [f"the sharded gradients of {name_some(saved['lost'])} are not saved"] if saved["lost"] else []
+
+    def _buffers(self) -> dict[str, tuple[Any, str, bool]]:
+        """Callbacks that average weights hold a model of their own."""
+        modules = {"model": self._model}
+        for callback in self._trainer.callbacks:
+            held = {name: value for name, value in vars(callback).items() if isinstance(value, nn.Module)}
+            modules |= {f"{type(callback).__name__}.{name}": m for name, m in held.items() if m is not self._model}
+        return {
+            f"{root}.{name}": found
+            for root, module in modules.items()
+            for name, found in saving.all_buffers(module).items()
+        }
+
+    def _keeps_gradients(self) -> bool:
+        zeroing = type(self._model).optimizer_zero_grad
+        return not self._model.automatic_optimization or not zeroing.__module__.startswith(NAMES)
+
+
+def put_buffer(owner: nn.Module, name: str, value: torch.Tensor | None, device: torch.device) -> None:
+    """In place where it fits, since other objects may hold the buffer too."""
+    now = getattr(owner, name)
+    if value is not None and now is not None and (now.shape, now.dtype) == (value.shape, value.dtype):
+        now.detach().copy_(value)
+    else:
+        setattr(owner, name, None if value is None else value.to(device if now is None else now.device, copy=True))
+
+
+def fit_buffers(model: Any, stored: dict[str, Any]) -> None:
+    """A buffer that was filled or grew during training has no shape yet to be loaded into."""
+    for name, (owner, own_name, persistent) in saving.all_buffers(model).items():
+        now = getattr(owner, own_name)
+        if persistent and name in stored and is_whole(now) and (now is None or now.shape != stored[name].shape):
+            put_buffer(owner, own_name, stored[name], model.device)
+
+
+def _primitive(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value

@@ -1,0 +1,149 @@
+"""Continues training from a save point, and says whether that is exact."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from unpause.bridge.internals import loops, saving
+from unpause.engine import optimizers
+from unpause.engine.changes import Changes
+from unpause.engine.cluster import data_parallel
+from unpause.engine.job import Job
+from unpause.engine.run_state import RunState
+from unpause.runs.plan import Resume, changed_config, without_effect
+from unpause.state.generators import seed_all
+from unpause.state.parts import Caveat
+
+_COUNTED_IN_BATCHES = ("val_check_interval", "limit_train_batches")
+
+
+class Resumption:
+    """The engine calls `built`, `loaded`, `placed` and `before_optimizers` as Lightning sets the stage up."""
+
+    def __init__(
+        self, job: Job, trainer: Any, state: RunState, own: dict[str, Any], ready: Callable[[list[Caveat]], None]
+    ) -> None:
+        assert job.resume is not None
+        self._job, self._trainer, self._state, self._own, self._ready = job, trainer, state, own, ready
+        self._plan: Resume = job.resume
+        self._caveats = list(self._plan.caveats)
+        self._changes: Changes | None = None
+        self._fresh_groups: list[int] = []
+        self._model_changed = any(change.key.startswith("model.") for change in self._plan.changes)
+        loops.continue_fit(trainer, own["mid_epoch"], self._restore)
+
+    def built(self) -> None:
+        before = self._own["initial"]
+        changes = Changes(before, self._state.initial, str(self._job.folder))
+        if self._plan.changes or self._plan.caveats or self._job.allow_change:
+            changes.check_weights(self._model_changed)
+            self._changes = changes
+        else:
+            # A model may be built from what its loading hooks restore; with no change, that is no new setting.
+            changes.check_parameter_shapes()
+            self._state.initial = before
+
+    def loaded(self, checkpoint: dict[str, Any]) -> None:
+        if self._changes is not None:
+            self._changes.edit_checkpoint(checkpoint, self._trainer.lightning_module, self._model_changed)
+
+    def placed(self) -> None:
+        self._fresh_groups = optimizers.group_counts(self._trainer)
+        retuned = self._changes and self._changes.replay_schedules(self._trainer, self._own["scheduler_steps"])
+        extended = any(change.raises_limit for change in self._plan.changes)
+        if extended and (self._state.reads_limit or self._own["reads_limit"]):
+            self._caveats.append("the model reads the limit, so the steps so far followed the old one")
+        elif retuned:
+            self._caveats.append("the optimizer has new settings")
+        self._state.reads_limit |= self._own["reads_limit"]
+
+    def before_optimizers(self) -> None:
+        optimizers.regroup(self._trainer, self._own["groups"])
+
+    def _restore(self, start_training: Callable[[], None], start_epoch: Callable[[], None]) -> None:
+        """The start hooks fire again, for what they derive, and all that they may have changed is loaded again."""
+        trainer, state, own = self._trainer, self._state, self._own
+        saved = state.saved_for_this_rank(own)
+        self._convert_batch_counts()
+        state.loaders.reopen(saved["data"])
+        self._follow_layout()
+        state.restore(saved)
+        with _muted(trainer.loggers):
+            with optimizers.only_first_groups(trainer, self._fresh_groups):
+                start_training()
+            with optimizers.only_first_groups(trainer, own["groups_at_epoch_start"]):
+                start_epoch()
+
+        assert self._plan.checkpoint is not None
+        checkpoint = saving.load_again(trainer, self._plan.checkpoint)
+        optimizers.restore_precision(trainer, checkpoint.get("optimizer_states", []))
+        del checkpoint
+        if self._changes is not None:
+            self._changes.apply_to_optimizers(trainer)
+        caveats = self._caveats + state.restore(saved)
+        if len(own["ranks"]) != self._job.ranks.size:
+            seed_all(self._job.config.seed, "resume", own["step"], data_parallel(trainer)[0])
+        caveats += state.loaders.restore(saved["data"]) + self._other_conditions()
+        state.unrepeatable.update(own["unrepeatable"])
+        self._ready(caveats)
+
+    def _convert_batch_counts(self) -> None:
+        """Settings that count batches keep their meaning in steps when the accumulation changes."""
+        state, trainer = self._state, self._trainer
+        if any(change.key.removeprefix("trainer.") in _COUNTED_IN_BATCHES for change in self._plan.changes):
+            return
+        state.first_accumulation = self._own["layout"]["first_accumulation"]
+        for name in _COUNTED_IN_BATCHES:
+            if type(count := getattr(trainer, name)) is int and count > 0:
+                setattr(trainer, name, max(count * state.accumulation // state.first_accumulation, 1))
+
+    def _follow_layout(self) -> None:
+        """Moves the position in the epoch to batches of the new size."""
+        before, now = self._own["layout"], self._state.layout()
+        differing = [name for name in ("processes", "batch_size", "accumulation") if before[name] != now[name]]
+        if len(self._own["ranks"]) != self._job.ranks.size and "processes" not in differing:
+            self._caveats.append(f"{self._job.ranks.size} processes, and {len(self._own['ranks'])} before")
+        if not differing:
+            return
+        described = [f"{name.replace('_', ' ')} {before[name]} -> {now[name]}" for name in differing]
+        old_batch, new_batch = ((one["batch_size"] or 1) * one["processes"] for one in (before, now))
+        old_step, new_step = old_batch * before["accumulation"], new_batch * now["accumulation"]
+        if old_step != new_step and not self._job.allow_change:
+            changes = [*self._plan.changes, f"the global batch: {old_step} -> {new_step} ({', '.join(described)})"]
+            raise changed_config(str(self._job.folder), changes)
+        same = "each step sees the same samples" if old_step == new_step else f"global batch {old_step} -> {new_step}"
+        self._caveats.append(f"{', '.join(described)}; {same}")
+        done = loops.batches_done(self._trainer) * old_batch // new_step * now["accumulation"]
+        loops.set_batches_done(self._trainer, done, old_batch / new_batch)
+
+    def _other_conditions(self) -> list[Caveat]:
+        own, state = self._own, self._state
+        caveats = []
+        for before, now in (own["versions"], state.versions), (own["hardware"], state.hardware()):
+            caveats += [f"{key} {before[key]} -> {now[key]}" for key in now if before.get(key, now[key]) != now[key]]
+        if own["optimizers"] != [type(optimizer).__name__ for optimizer in self._trainer.optimizers]:
+            caveats.append("a hook replaced the optimizers")
+        if own["unrepeatable"]:
+            names = ", ".join(own["unrepeatable"])
+            caveats.append(
+                f"kernels that are not deterministic: {names}; trainer.deterministic=true avoids or names them"
+            )
+        return caveats
+
+
+def check_limits(job: Job, own: dict[str, Any]) -> None:
+    """A limit below what is already trained would end the run as if it held."""
+    assert job.resume is not None
+    done = {"trainer.max_steps": own["global_step"], "trainer.max_epochs": own["epoch"] + own["mid_epoch"]}
+    for change in job.resume.changes:
+        if change.key in done and not change.raises_limit and change.now < done[change.key]:
+            raise without_effect(f"The run is already past {change.key}={change.now}", str(job.folder))
+
+
+@contextlib.contextmanager
+def _muted(loggers: list[Any]) -> Iterator[None]:
+    """What the start hooks log is in the files already."""
+    with contextlib.ExitStack() as stack:
+        for logger in loggers:
+            stack.enter_context(loops.replaced(logger, "log_metrics", lambda *_, **__: None))
+        yield

@@ -1,0 +1,146 @@
+"""Everything about a run in progress that a checkpoint must hold, in one place."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+
+from unpause.bridge.internals import saving
+from unpause.bridge.internals.logged import LoggedValues
+from unpause.bridge.internals.loops import SavePoint, before_epoch_start, watch_limits
+from unpause.bridge.namespace import derives_from
+from unpause.checkpoints.files import OWN_KEY
+from unpause.data import Loaders
+from unpause.engine import changes, optimizers
+from unpause.engine.cluster import data_parallel
+from unpause.engine.job import Job
+from unpause.engine.parts import Modes, Tensors, TrainerFields
+from unpause.runs.provenance import library_versions
+from unpause.runs.record import FORMAT
+from unpause.state.attributes import Attributes
+from unpause.state.generators import Generators, generators_kept
+from unpause.state.parts import Caveat, Plain, StatePart
+
+
+class RunState:
+    def __init__(self, job: Job, trainer: Any, callbacks: dict[str, Any], on_progress: Callable[[], None]) -> None:
+        self._job, self._trainer = job, trainer
+        self._callback_names = {id(callback): name for name, callback in callbacks.items()}
+        self.loaders = Loaders(trainer, job.config.seed, lambda: self.attributes, on_progress)
+        self.versions = library_versions()
+        self.accumulation = trainer.accumulate_grad_batches
+        self.first_accumulation = self.accumulation
+        """The accumulation that the config's counts of batches were written for."""
+        self.initial: dict[str, Any] = {}
+        """What this launch built, before anything was trained or loaded."""
+        self.reads_limit = False
+        self.unrepeatable: set[str] = set()
+        """Kernels that torch has warned about."""
+        self.groups_at_epoch_start: list[int] = []
+        watch_limits(trainer, lambda: setattr(self, "reads_limit", True))
+        before_epoch_start(trainer, self._count_groups)
+
+    def take_baseline(self) -> None:
+        """Once a stage's setup() has run."""
+        trainer, settings = self._trainer, self._job.config.state
+        roots = {"model": trainer.lightning_module, "data": trainer.datamodule}
+        for callback in self.user_callbacks():
+            name = self._callback_names.get(id(callback), type(callback).__name__)
+            roots[f"callbacks.{name}" + "_" * (f"callbacks.{name}" in roots)] = callback
+        roots = {name: root for name, root in roots.items() if root is not None}
+        self.attributes = Attributes(roots, int(settings.limit_mb * 2**20), settings.exclude)
+        self._fields = TrainerFields(trainer)
+
+    def take_device_baseline(self) -> None:
+        """Once the model is on its device."""
+        trainer = self._trainer
+        self.attributes.rebase_moved()
+        self._tensors = Tensors(trainer, self._job.ranks)
+        self.parts: list[StatePart] = [
+            self.attributes,
+            self._tensors,
+            Modes(trainer.lightning_module),
+            self._fields,
+            LoggedValues(trainer),
+            Generators(trainer.strategy.root_device),
+        ]
+
+    def user_callbacks(self) -> list[Any]:
+        """Those whose plain attributes count as state. Ours keep theirs in `state_dict`."""
+        return [
+            callback
+            for callback in self._trainer.callbacks
+            if not type(callback).__module__.startswith(("unpause.callbacks.", "unpause.engine."))
+            and not derives_from(callback, "ProgressBar", "ModelSummary", "Timer")
+        ]
+
+    def capture(self, point: SavePoint | None, **facts: Any) -> dict[str, Any]:
+        """A collective. It holds live tensors. With no save point it is the final checkpoint, after `fit`."""
+        trainer, job = self._trainer, self._job
+        parts = [self.attributes, self._tensors] if point is None else [*self.parts, self.loaders]
+        own = {part.key: part.capture() for part in parts}
+        if not job.ranks.is_first:
+            own = apply_to_collection(own, torch.Tensor, lambda tensor: tensor.to("cpu", copy=True))
+        ranks = [own, *job.ranks.to_first(None if job.ranks.is_first else own)[1:]]
+        # The user's saving hooks may draw numbers, and when a run saves must not change its result.
+        with generators_kept():
+            checkpoint = saving.dump(trainer)
+        checkpoint[OWN_KEY] = {
+            "format": FORMAT,
+            "step": job.step,
+            "global_step": trainer.global_step,
+            "epoch": trainer.current_epoch,
+            "mid_epoch": point is not None and point.mid_epoch,
+            "final": point is None,
+            "config": job.config.plain(),
+            "code": job.sources.current(),
+            "versions": self.versions,
+            "hardware": self.hardware(),
+            "layout": self.layout(),
+            "initial": self.initial,
+            "reads_limit": self.reads_limit,
+            "unrepeatable": sorted(self.unrepeatable),
+            "counters": saving.fit_counters(trainer),
+            "groups": optimizers.group_names(trainer),
+            "groups_at_epoch_start": self.groups_at_epoch_start,
+            "optimizers": [type(optimizer).__name__ for optimizer in trainer.optimizers],
+            "scheduler_steps": changes.scheduler_steps(trainer),
+            "ranks": ranks,
+            **facts,
+        }
+        return checkpoint
+
+    def saved_for_this_rank(self, own: dict[str, Any]) -> dict[str, Plain]:
+        """With another number of processes, every rank takes the first one's state."""
+        first, ranks = own["ranks"][0], self._job.ranks
+        mine = own["ranks"][ranks.rank] if len(own["ranks"]) == ranks.size else first
+        return {
+            **mine,
+            "tensors": {**mine["tensors"], "values": first["tensors"]["values"] | mine["tensors"]["values"]},
+        }
+
+    def restore(self, saved: dict[str, Plain], only: tuple[str, ...] | None = None) -> list[Caveat]:
+        """All but the loaders, which are restored once, last of all."""
+        parts = [part for part in self.parts if only is None or part.key in only]
+        return [caveat for part in parts for caveat in part.restore(saved[part.key])]
+
+    def layout(self) -> dict[str, Any]:
+        return {
+            "processes": data_parallel(self._trainer)[1],
+            "batch_size": self.loaders.batch_size(),
+            "accumulation": self.accumulation,
+            "first_accumulation": self.first_accumulation,
+        }
+
+    def hardware(self) -> dict[str, Any]:
+        """What decides which kernels run, and how they split their sums."""
+        device = self._trainer.strategy.root_device
+        if device.type == "cuda":
+            return {"device": torch.cuda.get_device_name(device), "cudnn": torch.backends.cudnn.version()}
+        kind = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else ""
+        return {"device": f"{device.type} {kind}".strip(), "threads": torch.get_num_threads()}
+
+    def _count_groups(self) -> None:
+        self.groups_at_epoch_start = optimizers.group_counts(self._trainer)

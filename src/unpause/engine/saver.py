@@ -1,0 +1,140 @@
+"""Takes checkpoints to the disk, one at a time, while training goes on."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unpause import terminal
+from unpause.bridge.internals import strategies
+from unpause.checkpoints import files
+from unpause.checkpoints.retention import Shelf, tidy
+from unpause.checkpoints.snapshot import Snapshots
+from unpause.engine.job import Job
+from unpause.errors import Failed
+from unpause.runs import requests
+from unpause.runs.files import partial_path
+from unpause.runs.journal import Journal
+
+MOST_FAILURES = 5
+RETRY_SECONDS = 1.0
+"""The first wait after a failure. It doubles with each."""
+
+
+class Written(NamedTuple):
+    cpu_seconds: float
+    seconds: float
+
+
+class Saver:
+    def __init__(self, job: Job, trainer: Any, beat: Callable[[], None]) -> None:
+        self._job, self._trainer, self._beat = job, trainer, beat
+        self._snapshots = Snapshots()
+        self._thread = ThreadPoolExecutor(1, "unpause-writer")
+        self._in_flight: Future[Written | None] | None = None
+        self._failures = 0
+        self._failed_at = 0.0
+
+    @property
+    def wants_retry(self) -> bool:
+        waited = time.monotonic() - self._failed_at
+        return self._failures > 0 and self._in_flight is None and waited > RETRY_SECONDS * 2 ** (self._failures + 2)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._in_flight is not None
+
+    def poll(self) -> Written | None:
+        return self.wait() if self._in_flight is not None and self._in_flight.done() else None
+
+    def wait(self) -> Written | None:
+        """For the save in flight, whose error it raises."""
+        future, self._in_flight = self._in_flight, None
+        return None if future is None else future.result()
+
+    def save(self, checkpoint: dict[str, Any], path: Path, shelf: Shelf, needed: bool, background: bool) -> None:
+        """A collective. A `needed` save is tried until it is written; any other gives way to a later one."""
+        journal = self._job.journal
+        own = checkpoint[files.OWN_KEY]
+        if journal is not None:
+            assert journal.metrics is not None
+            own |= {"metrics_bytes": journal.metrics.length, "shelf": dataclasses.asdict(shelf)}
+            journal.metrics.try_write()
+            for logger in self._trainer.loggers:
+                if hasattr(logger, "flush_for_checkpoint"):
+                    logger.flush_for_checkpoint(own["step"])
+        if strategies.saves_shards(self._trainer.strategy):
+            self._save_shards(checkpoint, path, shelf)
+        elif journal is not None:
+            asked, self._job.requests = self._job.requests, []
+            if background:
+                checkpoint = self._snapshots.take(checkpoint)
+                self._in_flight = self._thread.submit(self._write, journal, checkpoint, path, shelf, needed, asked)
+            else:
+                self._write(journal, checkpoint, path, shelf, needed, asked)
+
+    def close(self) -> None:
+        """Lets the save in flight finish, whatever else has gone wrong."""
+        self._thread.shutdown()
+        self._snapshots.release()
+
+    def _write(
+        self, journal: Journal, checkpoint: dict[str, Any], path: Path, shelf: Shelf, needed: bool, asked: list[Path]
+    ) -> Written | None:
+        started, cpu_started = time.monotonic(), time.thread_time()
+        self._snapshots.wait()
+        while True:
+            try:
+                journal.hold.confirm()
+                files.write(checkpoint, path, lambda: _before_commit(journal), self._beat)
+                break
+            except OSError as error:
+                self._note_failure(error, path)
+            if not needed:
+                return None
+            time.sleep(RETRY_SECONDS * 2 ** (self._failures - 1))
+            self._beat()
+        self._failures = 0
+        self._after_commit(journal, checkpoint[files.OWN_KEY], shelf, asked)
+        return Written(time.thread_time() - cpu_started, time.monotonic() - started)
+
+    def _note_failure(self, error: OSError, path: Path) -> None:
+        self._failures, self._failed_at = self._failures + 1, time.monotonic()
+        problem = f"Cannot write {path.name} in {self._job.folder}: {error.strerror or error}."
+        if self._failures >= MOST_FAILURES:
+            raise Failed(
+                f"{problem} That is {self._failures} failures in a row. The older checkpoints are whole:"
+                " make room, and the same command continues from the newest."
+            )
+        terminal.warn(f"{problem} Nothing was deleted, and the save will be tried again.")
+
+    def _save_shards(self, checkpoint: dict[str, Any], path: Path, shelf: Shelf) -> None:
+        ranks, journal = self._job.ranks, self._job.journal
+        own = checkpoint.pop(files.OWN_KEY)
+        partial = ranks.from_first(partial_path(path))
+        self._trainer.strategy.save_checkpoint(checkpoint, partial)
+        ranks.wait()
+        if journal is not None:
+            files.commit_shards(own, partial, path, lambda: _before_commit(journal))
+            asked, self._job.requests = self._job.requests, []
+            self._after_commit(journal, own, shelf, asked)
+        ranks.wait()
+
+    def _after_commit(self, journal: Journal, own: dict[str, Any], shelf: Shelf, asked: list[Path]) -> None:
+        try:
+            tidy(journal.folder, shelf, self._job.config.checkpoint.keep)
+        except OSError as error:
+            terminal.warn(f"The checkpoint is saved, but {error.filename} could not be updated: {error.strerror}.")
+        journal.update(step=own["step"], epoch=own["epoch"], code=own["code"], best=shelf.summary())
+        requests.answer(asked, "running", own["step"])
+
+
+def _before_commit(journal: Journal) -> None:
+    """The checkpoint names the length of metrics.jsonl, so those rows must be on the disk first."""
+    assert journal.metrics is not None
+    if error := journal.metrics.try_write():
+        raise error
+    journal.metrics.sync()
+    journal.hold.confirm()

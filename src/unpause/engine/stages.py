@@ -1,0 +1,284 @@
+"""Runs a launch's stages on Lightning's Trainer."""
+
+import contextlib
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from unpause import terminal
+from unpause.bridge.internals import loops, saving, steps, strategies
+from unpause.bridge.internals.loops import SavePoint
+from unpause.checkpoints import files
+from unpause.config.schema import Checkpoint, Stage
+from unpause.data import peek_batch_size
+from unpause.engine import changes, header
+from unpause.engine.building import Objects, set_learning_rate
+from unpause.engine.cluster import data_parallel
+from unpause.engine.job import Job
+from unpause.engine.observers import EvaluationObserver, UserCheckpoints
+from unpause.engine.parts import fit_buffers
+from unpause.engine.progress import Progress, total_steps
+from unpause.engine.resume import Resumption, check_limits
+from unpause.engine.run_state import RunState
+from unpause.engine.save_points import SavePoints
+from unpause.engine.watchdog import Watchdog
+from unpause.errors import Refused
+from unpause.state.generators import seed_all
+from unpause.state.parts import Caveat, Plain
+from unpause.weights.starting import apply_init
+
+_UNREPEATABLE = re.compile(r"(.{1,60}?) (does not have a deterministic implementation|defaults to a non-deterministic)")
+_CARRIED = ("attributes", "tensors")
+
+
+class Stages:
+    def __init__(self, job: Job, trainer: Any, objects: Objects, watchdog: Watchdog, saves: Checkpoint) -> None:
+        self._job, self._trainer, self._objects, self._watchdog = job, trainer, objects, watchdog
+        self._state = RunState(job, trainer, objects.callbacks, watchdog.beat)
+        self._progress = Progress(job, trainer, lambda: self._state.loaders.seconds_waiting)
+        self.save_points = SavePoints(job, trainer, self._state, self._progress, watchdog, saves)
+        self._index = 0
+        self._resumption: Resumption | None = None
+        self._carried: dict[str, Plain] = {}
+        """State outside the weights that the next stage takes over, once it is set up."""
+        self._weights: list[str] | None = None
+        """Lines that say where the weights come from. None until that is settled."""
+
+        trainer.callbacks[:0] = [UserCheckpoints(job.folder), EvaluationObserver(self._progress, self._evaluated_batch)]
+        loops.disable_signal_handling(trainer)
+        steps.number_log_rows(trainer)
+        loops.on_built(trainer, self._built, self._placed, self._running)
+        loops.on_save_point(trainer, self.save_points.visit, watchdog.beat)
+        saving.on_load(trainer, self._loaded, lambda: self._resumption and self._resumption.before_optimizers())
+
+    def run(self) -> str | None:
+        """Returns why it paused, or None when every stage has finished."""
+        job = self._job
+        stages = job.config.stages
+        first = job.resume.stages_done if job.resume else 0
+        _check_stages(stages[first:], self._objects)
+        if strategies.splits_model(self._trainer.strategy) and any(True for _ in self._objects.model.parameters()):
+            self._start_weights(self._objects.model)  # while they are whole
+        for self._index in range(first, len(stages)):
+            if reason := self.save_points.pause_reason():
+                return reason
+            seed_all(job.config.seed, "setup")  # the same on all ranks, which must split their data alike
+            with self._noting_unrepeatable_kernels():
+                self._fit() if stages[self._index] == "fit" else self._evaluate(stages[self._index])
+            self._watchdog.armed = False
+            if self.save_points.paused_by is not None:
+                return self.save_points.paused_by
+            # A stage before `fit` is committed by the first checkpoint.
+            if job.journal is not None and "fit" not in stages[self._index + 1 :]:
+                job.journal.hold.confirm()
+                job.journal.update(stages_done=self._index + 1, metrics_bytes=job.journal.flush_metrics())
+        return None
+
+    def return_to_final(self) -> None:
+        """After a test of the best checkpoint, for a caller who wants the model."""
+        if not strategies.splits_model(self._trainer.strategy):
+            self._trainer.lightning_module.load_state_dict(
+                files.load(self._job.folder.final)["state_dict"], strict=False
+            )
+
+    def close(self) -> None:
+        self.save_points.saver.close()
+        self._state.loaders.close()
+        self._progress.note_time()
+
+    def _fit(self) -> None:
+        job, trainer = self._job, self._trainer
+        path = job.resume.checkpoint if job.resume else None
+        own = files.read_own(path) if path else None
+        if own is not None:
+            check_limits(job, own)
+            self.save_points.continue_shelf(own["shelf"])
+            self._resumption = Resumption(job, trainer, self._state, own, self._ready)
+        else:
+            loops.after_train_start(trainer, lambda: self._ready(list(job.resume.caveats) if job.resume else []))
+        self._call("fit", path)
+        self._resumption = None
+        if self.save_points.paused_by is None:
+            self._begin()  # a run of no steps never trains
+            job.step = steps.completed_steps(trainer)
+            self.save_points.save_final()
+            saving.forget_weight_averages(trainer)
+
+    def _evaluate(self, stage: Stage) -> None:
+        job = self._job
+        path = None
+        if "fit" in job.config.stages[: self._index]:
+            path = job.folder.final
+            if stage == "test" and job.config.test_on == "best" and job.ranks.from_first(job.folder.best.exists()):
+                path = job.ranks.from_first(job.folder.best.resolve())
+            self._take_over(path)
+        if not job.under_way and job.resume is not None:
+            terminal.say(f"Resuming at step {job.step}: {_verdict(job.resume.caveats)}; {stage} is left")
+        self._call(stage, path)
+        if "fit" in job.config.stages[self._index :]:
+            # What this stage changed must count as changed in the next one too, whose setup() is yet to come.
+            self._carried = {"attributes": self._state.attributes.capture()}
+            self._state.attributes.restore(self._unchanged, keep_unsaveable=True)
+
+    def _take_over(self, path: Path) -> None:
+        """A stage after `fit` starts from the files, so it is the same whether or not `fit` ran in this process."""
+        final, own = files.read_own(self._job.folder.final), files.read_own(path)
+        assert final is not None and own is not None
+        saving.set_fit_counters(self._trainer, final["counters"])
+        steps.pin_step(self._trainer, final["step"])
+        saved = self._state.saved_for_this_rank(own)
+        self._carried = {key: saved[key] for key in _CARRIED}
+        self._job.step = final["step"]
+
+    def _call(self, stage: Stage, checkpoint: Path | None) -> None:
+        path = None if checkpoint is None else str(checkpoint)
+        quiet = {} if stage == "fit" else {"verbose": False}
+        run = getattr(self._trainer, stage)
+        run(self._objects.model, datamodule=self._objects.data, ckpt_path=path, weights_only=False, **quiet)
+
+    def _built(self) -> None:
+        model, state = self._trainer.lightning_module, self._state
+        self._start_weights(model)
+        if self._trainer.state.fn == "fit":
+            self._scale_learning_rate(model)
+            state.initial["callbacks"] = changes.describe_callbacks(state.user_callbacks())
+        state.take_baseline()
+        self._unchanged = state.attributes.capture()
+        if self._resumption is not None:
+            self._resumption.built()
+
+    def _loaded(self, checkpoint: dict[str, Any]) -> None:
+        if self._resumption is not None:
+            self._resumption.loaded(checkpoint)
+        fit_buffers(self._trainer.lightning_module, checkpoint.get("state_dict", {}))
+
+    def _placed(self) -> None:
+        trainer, state = self._trainer, self._state
+        state.take_device_baseline()
+        if trainer.state.fn == "fit":
+            strategies.fix_summation_order(trainer)
+            state.initial.setdefault("optimizers", changes.describe_optimizers(trainer))
+        if self._resumption is not None:
+            self._resumption.placed()
+
+    def _running(self) -> None:
+        job, trainer = self._job, self._trainer
+        self._state.restore(self._carried, only=tuple(self._carried))
+        self._carried = {}
+        seed_all(job.config.seed, str(trainer.state.fn.value), data_parallel(trainer)[0])
+        self._watchdog.beat()
+        self._watchdog.armed = self._resumption is None  # a resume reads its checkpoint once more first
+        if self._trainer.state.fn != "fit":
+            self._begin()
+
+    def _start_weights(self, model: Any) -> None:
+        job = self._job
+        if self._weights is not None:
+            return
+        self._state.initial["weights"] = changes.describe_weights(model)
+        trained = job.resume is not None and (job.resume.checkpoint is not None or job.folder.final.exists())
+        lines = apply_init(model, job.config.init, load=not trained) if job.config.init else []
+        if trained:
+            lines.insert(0, f"the run's own, of step {job.step:,}")
+        elif job.config.init is None or not job.config.init.sources:
+            lines.insert(0, f"as the model builds them, with seed {job.config.seed}")
+        self._weights = lines
+
+    def _scale_learning_rate(self, model: Any) -> None:
+        rate, trainer = self._job.config.lr, self._trainer
+        if rate is None or rate.scale == "none":
+            return
+        batch_size = peek_batch_size(model, trainer.datamodule)
+        if batch_size is None:
+            raise Refused("lr.scale needs the batch size, and the training loader has none. Set lr.scale=none.")
+        factors = batch_size, data_parallel(trainer)[1], self._state.accumulation * rate.accumulation
+        product = math.prod(factors)
+        scaled = rate.base * (product if rate.scale == "linear" else math.sqrt(product))
+        set_learning_rate(model, scaled)
+        shown = "batch {} x processes {} x accumulation {}".format(*factors)
+        header.say_entry(
+            "lr", f"{scaled:.3g} = {rate.base:g} x {shown if rate.scale == 'linear' else f'sqrt({shown})'}"
+        )
+
+    def _ready(self, caveats: list[Caveat]) -> None:
+        """The next thing to run is a training batch."""
+        job, trainer, state = self._job, self._trainer, self._state
+        job.step = steps.completed_steps(trainer)
+        caveats = caveats + header.standing_caveats(job, trainer, state)
+        if job.journal is not None:
+            caveats += job.journal.launch.caveats
+        caveats = list(dict.fromkeys(caveat for some in job.ranks.from_all(caveats) for caveat in some))
+        header.say_header(job, trainer, state, self._weights or [], self.save_points.timetable.describe())
+        self._check_learning_rate_is_used()
+        header.say_exactness(job, caveats)
+        self._begin()
+        if job.journal is not None:
+            job.journal.launch.caveats, job.journal.launch.hardware = caveats, state.hardware()
+            job.journal.update(total_steps=total_steps(trainer, job.step))
+        self._watchdog.beat()
+        self._watchdog.armed = True
+        self.save_points.timetable.restart()
+        self._progress.switch("training")
+        if job.resume is None and self._index > 0:
+            self.save_points.visit(SavePoint(0, 0, mid_epoch=False, closing=False), forced=True)
+
+    def _begin(self) -> None:
+        if not self._job.under_way:
+            self._job.settle()
+            self._job.under_way = True
+            self._progress.note_time()
+
+    def _check_learning_rate_is_used(self) -> None:
+        groups = [group for optimizer in self._state.initial["optimizers"] for group in optimizer["groups"]]
+        rates = {group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr")}
+        is_new = self._job.resume is None or self._job.resume.changes
+        if is_new and self._job.config.lr is not None and self._trainer.lightning_module.learning_rate not in rates:
+            terminal.warn("No optimizer has the rate that lr.base sets. Does the model read self.learning_rate?")
+
+    def _evaluated_batch(self) -> None:
+        self._watchdog.beat()
+        job = self._job
+        # Several ranks cannot agree here, since they need not have equally many batches; they finish the stage.
+        if self._trainer.state.fn != "fit" and job.ranks.size == 1 and (reason := self.save_points.pause_reason()):
+            self.save_points.paused_by = reason
+            loops.leave_loop(self._trainer)
+
+    @contextlib.contextmanager
+    def _noting_unrepeatable_kernels(self) -> Iterator[None]:
+        show = warnings.showwarning
+
+        def note(message: Warning | str, *details: Any, **more: Any) -> None:
+            if (kernel := _UNREPEATABLE.match(str(message))) is None:
+                show(message, *details, **more)
+            elif kernel[1] not in self._state.unrepeatable:
+                self._state.unrepeatable.add(kernel[1])
+                terminal.warn(
+                    f"{kernel[1]} is not deterministic, so a resume of this run will not be exact."
+                    " trainer.deterministic=true picks a kernel that is, where there is one."
+                )
+
+        with loops.replaced(warnings, "showwarning", note):
+            yield
+
+
+def _verdict(caveats: Any) -> str:
+    return f"not exact ({'; '.join(caveats)})" if caveats else "exact"
+
+
+def _check_stages(stages: list[Stage], objects: Objects) -> None:
+    """A test stage that cannot run must not be found out after a week of training."""
+    hooks = {"fit": ("training_step", "train"), "validate": ("validation_step", "val"), "test": ("test_step", "test")}
+    for stage in stages:
+        step, split = hooks[stage]
+        if not _defines(objects.model, step):
+            raise Refused(f"stages has {stage}, and the model has no {step}. Write one, or change stages.")
+        if not _defines(objects.model, f"{split}_dataloader") and not _defines(objects.data, f"{split}_dataloader"):
+            raise Refused(f"stages has {stage}, and neither `data` nor the model has a {split}_dataloader.")
+
+
+def _defines(owner: Any, hook: str) -> bool:
+    module = getattr(getattr(owner, hook, None), "__module__", "user") if hasattr(owner, hook) else "core.hooks"
+    return not str(module).endswith(("core.hooks", "core.module"))

@@ -1,0 +1,109 @@
+"""`unpause.fit`: a run from Python."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unpause.bridge.namespace import derives_from
+from unpause.bridge.targets import is_node
+from unpause.config.load import check_config
+from unpause.config.request import Destination, LoadedConfig, Request
+from unpause.config.values import parse_seconds
+from unpause.errors import Refused
+from unpause.runs.signals import listening
+from unpause.state.generators import seed_all
+from unpause.workflows.describing import describe
+from unpause.workflows.summary import last_metrics
+from unpause.workflows.train import train
+
+_WHERE = "unpause.fit"
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    status: str
+    step: int
+    metrics: dict[str, Any]
+    """The newest value of each."""
+    model: Any
+    """With the weights that training ended on."""
+
+
+def fit(
+    model: Any,
+    data: Any = None,
+    *,
+    run_dir: str | os.PathLike[str],
+    fresh: bool = False,
+    allow_change: bool = False,
+    pause_after: str | float | None = None,
+    **sections: Any,
+) -> Run:
+    """Starts the run in `run_dir`, or continues it. The keywords are the sections of a config.
+
+    Where a config has `_target_`, pass such a mapping, a live object, or a function without arguments, which is
+    called after seeding. Raises Paused, a SystemExit with code 75, when a signal or a request stops the run.
+    """
+    started = time.time()
+    with listening() as wishes:
+        seed = sections.get("seed", check_config({"model": {"_target_": "a.b"}}).seed)
+        live = {"model": _made(model, seed, "model"), "data": _made(data, seed, "data")}
+        for name in "callbacks", "loggers":
+            if sections.get(name):
+                live[name] = {key: _made(one, seed, name) for key, one in _named(sections[name]).items()}
+        live["trainer"] = dict(sections.get("trainer") or {})
+
+        described = describe({**sections, **live})
+        origins = dict.fromkeys(described, _WHERE)
+        config = check_config(described, origins)
+        # The checked form of whatever is no live object: shorthands are spelt out in it.
+        for name in "callbacks", "loggers":
+            checked = getattr(config, name)
+            objects = {
+                key: one for key, one in live.get(name, {}).items() if not isinstance(one, Mapping | bool | None)
+            }
+            live[name] = {key: objects.get(key, node) for key, node in checked.items()}
+        request = Request(
+            LoadedConfig(config, described, origins=origins),
+            Destination(run_dir=os.fspath(run_dir)),
+            fresh=fresh,
+            allow_change=allow_change,
+            pause_after=None if pause_after is None else _seconds(pause_after),
+            command=tuple(sys.argv),
+        )
+        outcome = train(request, wishes, started, live)
+    record = outcome.folder.read_record()
+    return Run(outcome.folder.path, "finished", record.step, last_metrics(outcome.folder), outcome.model)
+
+
+def _made(value: Any, seed: Any, section: str) -> Any:
+    if not callable(value) or derives_from(value, "Module"):
+        return value
+    seed_all(seed, section)
+    return value()
+
+
+def _named(entries: Any) -> dict[str, Any]:
+    if isinstance(entries, Mapping):
+        return dict(entries)
+    named: dict[str, Any] = {}
+    for entry in entries if isinstance(entries, list | tuple) else [entries]:
+        if isinstance(entry, str):  # a logger of ours
+            named[entry] = {}
+            continue
+        kind = entry["_target_"] if is_node(entry) else getattr(entry, "__name__", type(entry).__name__)
+        name = str(getattr(kind, "__name__", kind)).rpartition(".")[2].strip("<>")
+        named[name if name not in named else f"{name}_{len(named)}"] = entry
+    return named
+
+
+def _seconds(text: str | float) -> float:
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise Refused(f"pause_after: {error}.") from None

@@ -1,0 +1,240 @@
+"""Takes hold of a run folder, reads what it has committed, and plans the launch. Only the first rank does this."""
+
+import contextlib
+import os
+import shutil
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from unpause import terminal
+from unpause.checkpoints import files
+from unpause.checkpoints.retention import Shelf, duplicate, tidy
+from unpause.config.request import Request
+from unpause.config.text import dump_yaml
+from unpause.errors import Refused
+from unpause.runs import requests
+from unpause.runs.files import partial_path, remove, remove_partials, write_text
+from unpause.runs.folder import RunFolder
+from unpause.runs.identity import chosen_settings, result_settings
+from unpause.runs.journal import Journal
+from unpause.runs.lease import Hold
+from unpause.runs.locate import locate, near_unfinished
+from unpause.runs.plan import Done, Resume, Start, plan
+from unpause.runs.provenance import git_state, library_versions
+from unpause.runs.record import Launch, RunRecord
+from unpause.slurm.job import current_job
+from unpause.workflows.history import History, read_history
+
+
+class Opening:
+    """Until `settle`, `undo` can put everything back, so a refusal that needs the built model changes nothing."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        config = request.loaded.config
+        self._place = locate(request.destination, request.loaded.stem, chosen_settings(config))
+        self.folder = self._place.folder
+        self.notes: list[str] = []
+        self.journal: Journal | None = None
+        self._hold: Hold | None = None
+        self._undoing = contextlib.ExitStack()
+        self._settled = False
+        try:
+            self._take_folder()
+            self._history = history = read_history(self.folder, config.stages)
+            settings = result_settings(config.plain())
+            self.plan = plan(settings, history.past, str(self.folder), request.allow_change)
+            if isinstance(self.plan, Done):
+                self._repair_finished(history)
+                return
+            if isinstance(self.plan, Start) and self._place.unnamed:
+                self._mention_neighbour(settings)
+            self._record_launch(history.record)
+        except OSError as error:
+            self.undo()
+            raise Refused(
+                f"Cannot write to {self.folder}: {error.strerror} ({error.filename})."
+                " Choose another folder with --run-dir or UNPAUSE_ROOT."
+            ) from None
+        except BaseException:
+            self.undo()
+            raise
+
+    def undo(self) -> None:
+        with contextlib.suppress(OSError):
+            self._undoing.close()
+
+    def settle(self) -> None:
+        if self._settled:
+            return
+        self._settled = True
+        folder, loaded, history, journal = self.folder, self._request.loaded, self._history, self.journal
+        assert journal is not None and not isinstance(self.plan, Done)
+        stages_done = self.plan.stages_done if isinstance(self.plan, Resume) else 0
+        history.set_damaged_aside()
+        if "fit" in loaded.config.stages[stages_done:]:
+            # First, or a kill could leave final.ckpt standing for a run that has lost its last rows.
+            remove(folder.final)
+            remove(folder.crash)
+        journal.open_rows(history.metrics_bytes(stages_done, loaded.config.stages))
+        resolved = dump_yaml(loaded.config.plain())
+        # `-r` alone reads the native form, which must not replace the user's own.
+        if not (folder.config.exists() and folder.resolved.exists() and folder.resolved.read_text("utf-8") == resolved):
+            write_text(folder.config, dump_yaml(loaded.written))
+            write_text(folder.resolved, resolved)
+        self._tidy(history.own)
+        journal.update(config=loaded.config.plain(), stages_done=stages_done, step=journal.launch.first_step)
+
+    def _take_folder(self) -> None:
+        folder = self.folder
+        _refuse_other_peoples_files(folder)
+        self._hold_folder()
+        if self._request.fresh and _is_run(folder) and not _was_made_fresh(folder):
+            self._move_aside()
+            self._hold_folder()
+        requests.discard(folder)
+        for place in folder.path, folder.checkpoints:
+            remove_partials(place)
+        for inner in folder.checkpoints, folder.logs:
+            if not inner.exists():
+                inner.mkdir()
+                self._undoing.callback(shutil.rmtree, inner)
+            if not os.access(inner, os.W_OK):
+                raise PermissionError(13, "Permission denied", str(inner))
+        if self._place.fork_of is not None and not folder.step_checkpoints():
+            self._copy_parent(self._place.fork_of)
+
+    def _hold_folder(self) -> None:
+        path = self.folder.path
+        missing = [one for one in (path, *path.parents) if not one.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        for made in reversed(missing[1:]):
+            self._undoing.callback(_remove_if_empty, made)
+        self._hold = Hold(self.folder)
+        self._undoing.callback(self._hold.release)
+        if missing:
+            self._undoing.callback(shutil.rmtree, path)
+
+    def _move_aside(self) -> None:
+        path = self.folder.path
+        if Path.cwd().is_relative_to(path.resolve()):
+            raise Refused(f"--fresh would move {path} aside, and the working directory is in it. Run from outside.")
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        names = (path.with_name(f"{path.name}.old-{stamp}{f'-{count}' if count else ''}") for count in range(1000))
+        aside = path.rename(next(name for name in names if not name.exists()))
+        assert self._hold is not None
+        self._hold.release()
+        RunFolder(aside).lease.unlink(missing_ok=True)
+        self._undoing.callback(aside.rename, path)
+        self.notes.append(f"The run that was here is now {RunFolder(aside)}.")
+
+    def _copy_parent(self, checkpoint: Path) -> None:
+        folder, parent = self.folder, RunFolder(checkpoint.parent.parent)
+        if not checkpoint.exists():
+            kept = ", ".join(map(str, parent.step_checkpoints())) or "none"
+            raise Refused(f"{parent} has no {checkpoint.name}. The steps that it has: {kept}.")
+        files.check(checkpoint)
+        own = files.read_own(checkpoint)
+        if parent.metrics.exists():
+            shutil.copyfile(parent.metrics, folder.metrics)
+        # The checkpoint to continue from comes last: its name is the commit.
+        best = [parent.step_checkpoint(step) for _, step in own["shelf"]["best"]] if own else []
+        staged = {source: partial_path(folder.checkpoints / source.name) for source in (checkpoint, *best)}
+        for source in filter(Path.exists, staged):
+            duplicate(source, staged[source])
+        for source in filter(Path.exists, staged):
+            staged[source].rename(folder.checkpoints / source.name)
+        self.notes.append(f"This is a fork of {parent}, from {checkpoint.name}.")
+
+    def _mention_neighbour(self, settings: dict[str, Any]) -> None:
+        if near := near_unfinished(self.folder, settings):
+            other, keys = near
+            self.notes.append(
+                f"This is a new run. {other} is unfinished and differs only in {terminal.name_some(keys)};"
+                f" `unpause train -r {other}` continues that one."
+            )
+
+    def _record_launch(self, record: RunRecord) -> None:
+        folder, job = self.folder, current_job()
+        resume = self.plan if isinstance(self.plan, Resume) else None
+        step = resume.step if resume else 0
+        launch = Launch(
+            command=list(self._request.command),
+            directory=str(Path.cwd()),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            job=job.id if job else None,
+            first_step=step,
+            last_step=step,
+            resumed=resume is not None,
+            caveats=self._history.caveats(resume.stages_done, self._request.loaded.config.stages) if resume else [],
+            changes=[str(change) for change in resume.changes] if resume else [],
+            versions=library_versions(),
+            git=git_state(),
+        )
+        if self._place.fork_of is not None and record.forked_from is None:
+            record.forked_from = str(self._place.fork_of)
+        record.config = record.config or self._request.loaded.config.plain()
+        if folder.record.exists():
+            self._undoing.callback(folder.record.write_bytes, folder.record.read_bytes())
+        else:
+            for path in folder.record, folder.metrics, folder.timings, folder.config, folder.resolved:
+                if not path.exists():
+                    self._undoing.callback(remove, path)
+        assert self._hold is not None
+        self.journal = Journal(folder, self._hold, record, launch)
+        self._undoing.callback(self._remove_logs, self.journal.index)
+
+    def _remove_logs(self, index: int) -> None:
+        for path in self.folder.logs.glob(f"launch-{index + 1:03d}*"):
+            path.unlink()
+
+    def _repair_finished(self, history: History) -> None:
+        """A kill may have come between the last commit and what follows it."""
+        record = history.record
+        self._tidy(history.own)
+        if record.status != "finished" or not self.folder.record.exists():
+            assert history.past is not None
+            for launch in record.launches:
+                launch.outcome = "killed" if launch.outcome == "running" else launch.outcome
+            record.status, record.step, record.stages_done = "finished", history.past.step, history.past.stages_done
+            record.config = record.config or self._request.loaded.config.plain()
+            record.write(self.folder.record)
+        assert self._hold is not None
+        self._hold.release()
+
+    def _tidy(self, own: dict[str, Any] | None) -> None:
+        # Older files go only after a commit of this launch, which a resume that falls back may still need.
+        tidy(self.folder, Shelf(**own["shelf"]) if own else Shelf(), keep=None)
+
+
+def _is_run(folder: RunFolder) -> bool:
+    return folder.record.exists() or folder.resolved.exists() or bool(folder.step_checkpoints())
+
+
+def _refuse_other_peoples_files(folder: RunFolder) -> None:
+    if folder.path.exists() and not folder.path.is_dir():
+        raise Refused(f"{folder} is a file, and a run needs a folder. Choose another with --run-dir.")
+    ours = folder.config, folder.last, folder.best, folder.final
+    if not _is_run(folder) and (taken := next((path for path in ours if path.exists()), None)):
+        raise Refused(
+            f"{folder} is not a run of unpause, and its {taken.relative_to(folder.path)} would be overwritten."
+            f" Choose another folder, or continue an old script's run with -r {folder}."
+        )
+
+
+def _was_made_fresh(folder: RunFolder) -> bool:
+    """A job that is requeued or restarted repeats its command, --fresh included."""
+    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0) > 0:
+        return True
+    job = current_job()
+    with contextlib.suppress(Refused):
+        return job is not None and job.restarts > 0 and any(one.job == job.id for one in folder.read_record().launches)
+    return False
+
+
+def _remove_if_empty(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.rmdir()

@@ -1,0 +1,180 @@
+"""Watches a launch from a thread of its own, and ends it when it fails. No collective runs here."""
+
+import contextlib
+import faulthandler
+import json
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from unpause import terminal
+from unpause.engine.cluster import Cluster
+from unpause.engine.job import Job
+from unpause.engine.watchdog import Watchdog
+from unpause.errors import EXIT_FAILED, EXIT_REFUSED, Diverged, Failed, Refused
+from unpause.runs import requests
+from unpause.runs.lease import HEARTBEAT_SECONDS
+from unpause.runs.signals import exit_now
+from unpause.workflows.tracebacks import format_error
+
+_TICK_SECONDS = 0.25
+_REPORT_SECONDS = 300.0
+"""How long the rank that failed may take over its traceback and crash.ckpt."""
+_STACK_SECONDS = 2.0
+"""For the other ranks to notice a timeout and write their stacks."""
+
+
+class Failure(NamedTuple):
+    kind: str
+    """refused, diverged, failed or hung."""
+    reason: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, Refused | Failed):
+            kind = "refused" if isinstance(error, Refused) else "diverged" if isinstance(error, Diverged) else "failed"
+            return cls(kind, str(error))
+        return cls("failed", traceback.format_exception_only(error)[-1].strip())
+
+
+class Supervisor:
+    """Ranks tell each other of a failure through one file: whoever makes it is the one whose error is shown."""
+
+    def __init__(
+        self,
+        job: Job,
+        cluster: Cluster,
+        watchdog: Watchdog,
+        log: Path,
+        undo: Callable[[], None],
+        deadline: float | None,
+    ) -> None:
+        self._job, self._cluster, self._watchdog, self._undo, self._deadline = job, cluster, watchdog, undo, deadline
+        self._log = log
+        self._notice = log.with_name(f"{log.stem.partition('-rank')[0]}-failure.json")
+        self._stopping = threading.Event()
+        self._ending = threading.Lock()
+        self._thread = threading.Thread(target=self._watch, name="unpause-supervisor", daemon=True)
+        self._seen: set[Path] = set()
+        cluster.on_lost_rank = lambda reason: self._stopping.is_set() or self._abort(Failure("failed", reason))
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def record(self, failure: Failure) -> None:
+        """A refusal that comes before any work leaves no trace."""
+        job = self._job
+        if job.journal is None:
+            return
+        if failure.kind == "refused" and not job.under_way:
+            job.journal.close_rows()
+            self._undo()
+        else:
+            job.journal.record.code = job.journal.record.code or job.sources.current()
+            job.journal.end("diverged" if failure.kind == "diverged" else "failed", failure.reason, job.step)
+
+    def end_all_ranks(
+        self, error: BaseException, save_crash: Callable[[], None], close: Callable[[], None]
+    ) -> NoReturn:
+        """Exits the process: with a peer gone, an orderly shutdown could wait for ever."""
+        failure = Failure.of(error)
+        if not self._notice.exists() and failure.kind == "failed":
+            # A connection that breaks looks like an error of this rank, and its cause may be a killed one.
+            time.sleep(2 * _TICK_SECONDS if "onnection" in failure.reason or "gloo" in failure.reason else 0)
+        with self._ending:
+            if self._claim():
+                self._show(format_error(error))
+                save_crash()
+                self._publish(failure)
+            close()
+            self._exit(failure)
+
+    def _watch(self) -> None:
+        job = self._job
+        confirmed = time.monotonic()
+        while not self._stopping.wait(_TICK_SECONDS):
+            if self._watchdog.has_expired(_TICK_SECONDS):
+                waited = terminal.format_duration(self._watchdog.timeout or 0)
+                reason = f"No progress for {waited} after step {job.step}. Each rank's stack is in {job.folder}/logs."
+                self._abort(Failure("hung", f"{reason} If that is no hang, raise guard.timeout."))
+            if job.ranks.size > 1 and (failure := self._published()) is not None:
+                self._abort(failure)
+            if self._deadline is not None and time.time() >= self._deadline:
+                job.wishes.pause = job.wishes.pause or "--pause-after"
+            if job.journal is not None:
+                self._take_requests()
+                if time.monotonic() - confirmed > HEARTBEAT_SECONDS:
+                    confirmed = time.monotonic()
+                    if not job.journal.hold.is_held():
+                        job.wishes.pause = job.wishes.pause or "the lost lease"  # the save then fails, and says why
+
+    def _take_requests(self) -> None:
+        job = self._job
+        for request in set(requests.waiting(job.folder)) - self._seen:
+            self._seen.add(request)
+            if request.suffix == ".stop":
+                job.wishes.pause = job.wishes.pause or "unpause stop"
+            else:
+                job.requests.append(request)
+
+    def _abort(self, failure: Failure) -> NoReturn:
+        """From another thread than the one that trains, which may be stuck for good."""
+        with self._ending:
+            if self._claim():
+                self._publish(failure)
+                self._show(f"Error: {failure.reason}\n")
+            if (self._published() or failure).kind == "hung":
+                with contextlib.suppress(OSError), self._stack_file().open("w") as file:
+                    faulthandler.dump_traceback(file)
+                time.sleep(_STACK_SECONDS * (self._job.ranks.size > 1))
+            self._exit(failure)
+
+    def _exit(self, failure: Failure) -> NoReturn:
+        deadline = time.monotonic() + _REPORT_SECONDS
+        while self._notice.exists() and self._published() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        failure = self._published() or failure
+        self._stopping.set()
+        if self._job.ranks.is_first:
+            self._cluster.kill_children()
+            self.record(failure)
+        exit_now(EXIT_REFUSED if failure.kind == "refused" and not self._job.under_way else EXIT_FAILED)
+
+    def _stack_file(self) -> Path:
+        return self._notice.with_name(
+            self._notice.name.replace("failure.json", f"stack-rank{self._job.ranks.rank}.txt")
+        )
+
+    def _claim(self) -> bool:
+        try:
+            self._notice.touch(exist_ok=False)
+        except (FileExistsError, FileNotFoundError):  # the second: a refusal has been undone already
+            return False
+        except OSError:  # a full disk must not hide the error
+            return True
+        return True
+
+    def _publish(self, failure: Failure) -> None:
+        with contextlib.suppress(OSError):
+            self._notice.write_text(json.dumps(failure._asdict()))
+
+    def _published(self) -> Failure | None:
+        try:
+            return Failure(**json.loads(self._notice.read_bytes()))
+        except (OSError, ValueError):
+            return None
+
+    def _show(self, text: str) -> None:
+        """Whichever rank this is."""
+        job = self._job
+        text = text if job.ranks.is_first else f"On rank {job.ranks.rank}: {text}"
+        job.output.keep(text)
+        with contextlib.suppress(OSError):
+            if job.output.is_live:
+                job.output.status("")
+            print(text, end="", file=job.output.stderr, flush=True)

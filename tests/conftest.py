@@ -1,0 +1,26 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["WANDB_MODE"] = "offline" if os.environ.get("WANDB_MODE") == "offline" else "disabled"
+os.environ.pop("UNPAUSE_ROOT", None)
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    from support.lab import Lab
+
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()

@@ -1,0 +1,23 @@
+"""The fork server imports this once, so that each command that a test runs starts with torch loaded."""
+
+import multiprocessing
+import os
+import sys
+
+import torch._dynamo  # noqa: F401 (the first optimizer imports it)
+
+import unpause.workflows.train  # noqa: F401
+from unpause.cli.main import run
+
+
+def run_command(arguments, folder, environment, output):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = ["unpause", *arguments]
+    run()
