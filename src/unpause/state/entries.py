@@ -18,6 +18,8 @@ from unpause.state.walk import walk
 from unpause.state.watches import REMOVED, WHOLE, Fields, Watch, Whole
 
 _TRAINED = "tensor of the model:"
+# What an unusual class, or one that was edited since the save, raises. It costs a caveat and not the run.
+_MISFITS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def entry_name(holder: str, key: str) -> str:
@@ -63,7 +65,7 @@ class Entries:
                     self._written[id(value)] = entry_name(holder, key)
                 return entry
             return self._entry(value)
-        except NotPlain as reason:
+        except (NotPlain, *_MISFITS) as reason:
             return ("kept",) if self._is_stored_by_owner(value) else ("unsaved", str(reason))
 
     def read(self, label: str, key: str, watch: Watch | None, entry: Plain) -> str | None:
@@ -77,7 +79,7 @@ class Entries:
             return "no longer exists"
         try:
             self._put(label, key, watch, entry)
-        except NotPlain as reason:
+        except (NotPlain, *_MISFITS) as reason:
             return f"could not be restored: {reason}"
         return None
 

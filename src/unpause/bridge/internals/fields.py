@@ -63,7 +63,7 @@ def bookkeeping_fields(holder: object) -> frozenset[str]:
         if is_lightning:
             return _OF_LIGHTNING_MODULES
         # The older weight_norm, spectral_norm and pruning derive `weight` anew before each call.
-        return _WEIGHT_RECOMPUTED if holder._parameters.keys() & {"weight_g", "weight_orig"} else _OF_MODULES
+        return _WEIGHT_RECOMPUTED if module_tables(holder)[1].keys() & {"weight_g", "weight_orig"} else _OF_MODULES
     if isinstance(holder, DataLoader | torch.utils.data.BatchSampler):
         return _OF_LOADERS
     return _OF_LIGHTNING if is_lightning else frozenset()
@@ -71,6 +71,8 @@ def bookkeeping_fields(holder: object) -> frozenset[str]:
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Its own submodules, parameters and buffers. The public iterators take ten times as long."""
+    if isinstance(module, torch.jit.ScriptModule):  # its tables only resemble dicts
+        return dict(module._modules.items()), dict(module._parameters.items()), dict(module._buffers.items())
     return module._modules, module._parameters, module._buffers
 
 
