@@ -12,6 +12,7 @@ from unpause.errors import Refused
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = parser.usage or "%(prog)s CONFIG... [KEY=VALUE...] [options]"
     parser.add_argument(
         "config",
         nargs="*",
@@ -74,7 +75,9 @@ def _load(arguments: argparse.Namespace, resume: str | None) -> LoadedConfig:
             raise Refused(f"No config was saved beside {resume}. Name the one that it was trained with.")
         return load_config(words, dataclasses.replace(flags, saved_configs=tuple(map(str, saved))))
     flags = read_flags(arguments, None)
-    if files or flags.config_path or flags.config_name or not all(map(_fits_a_stored_config, overrides)):
+    names_tree = flags.config_path or flags.config_name
+    has_preset = len(files) + len(overrides) < len(words)
+    if files or names_tree or (has_preset and not all(map(_fits_a_stored_config, overrides))):
         return load_config(words, flags)
     return load_stored(folder / "resolved.yaml", overrides, flags)
 

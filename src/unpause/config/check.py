@@ -1,11 +1,13 @@
 """A native config to a checked Config, or to a refusal that names the place, the key and the fix."""
 
+import functools
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from unpause.config.dialects import trainer_keys
 from unpause.config.keys import join_key
 from unpause.config.request import origin_of
 from unpause.config.schema import Config
@@ -34,7 +36,7 @@ def check_config(native: Mapping[str, Any], origins: Mapping[str, str] | None = 
         problems = _explain(invalid, spelt)
     if problems:
         lines = [f"{origin_of(origins or {}, key)}: {problem}" for key, problem in problems.items()]
-        more = [f"And {len(lines) - _MOST_PROBLEMS} more."] if len(lines) > _MOST_PROBLEMS else []
+        more = ["There is more after these."] if len(lines) > _MOST_PROBLEMS else []
         raise Refused("\n".join(lines[:_MOST_PROBLEMS] + more))
     return config
 
@@ -54,7 +56,7 @@ def _missing_targets(config: Config) -> Iterator[tuple[str, str]]:
 
 def _explain(invalid: ValidationError, native: Mapping[str, Any]) -> dict[str, str]:
     by_key: dict[str, list[Any]] = {}
-    for error in invalid.errors(include_url=False):
+    for error in invalid.errors(include_url=False)[:50]:
         by_key.setdefault(_key_of(error, native), []).append(error)
     # A value that fits no member of a union fails once for each. The deepest failure is the one that was meant.
     deepest = {
@@ -106,13 +108,15 @@ def _nearest_key(key: str) -> str:
     *parents, name = key.split(".")
     section = join_key(*(parent for parent in parents if not parent.isdigit()))
     siblings = [known.rpartition(".")[2] for known in known_keys() if known.rpartition(".")[0] == section]
-    elsewhere = [known for known in known_keys() if known.endswith(f".{name}")]
+    everywhere = [*known_keys(), *(f"trainer.{argument}" for argument in trainer_keys.CURRENT if argument != "logger")]
+    elsewhere = [known for known in everywhere if known.endswith(f".{name}")]
     hint = did_you_mean(name, siblings, join_key(*parents, " ").rstrip())
-    if len(elsewhere) == 1 and "Did you mean" not in hint:
+    if len(elsewhere) == 1 and not (parents and "Did you mean" in hint):
         return f" Did you mean {elsewhere[0]}?"
     return hint if parents or "Did you mean" in hint else f"{hint} Values of your own go under vars."
 
 
+@functools.cache
 def known_keys(section: type[BaseModel] = Config) -> list[str]:
     """Every dotted key of the schema."""
     keys = []

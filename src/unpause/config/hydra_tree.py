@@ -78,7 +78,7 @@ def compose(tree: Tree, overrides: Sequence[str], search: str | None = None) -> 
             with hydra.initialize_config_dir(str(tree.folder.absolute()), job_name="train", version_base="1.1"):
                 composed = _compose_without_plugins(tree.name, given, notes)
     except (hydra.errors.HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
-        raise Refused(f"{tree.folder / tree.name}.yaml cannot be composed: {_explain(error)}") from None
+        raise Refused(f"{tree.folder / tree.name}.yaml cannot be composed: {_explain(error, tree, files)}") from None
     values: Any = OmegaConf.to_container(composed, resolve=False)
     own = values.pop("hydra")
     origins = {"": f"{tree.folder / tree.name}.yaml"} | _origins(values, files)
@@ -147,15 +147,20 @@ def _origins(values: dict[str, Any], files: Mapping[str, Document]) -> dict[str,
     return origins
 
 
-def _explain(error: BaseException) -> str:
+def _explain(error: BaseException, tree: Tree, files: Mapping[str, Document]) -> str:
     if isinstance(error, RecursionError):
         return "its defaults lists include each other without end."
     text = str(error).partition("\nConfig search path")[0].strip()
-    options = getattr(error, "options", None)
-    if options and (hint := did_you_mean(str(error.missing_cfg_file).rpartition("/")[2], options)):  # type: ignore[attr-defined]
-        return f"{text.splitlines()[0]}.{hint}"
-    cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ and "Could not override" not in text else ""
-    return text + cause
+    if missing := getattr(error, "missing_cfg_file", None):
+        group, _, option = missing.rpartition("/")
+        options = [path.stem for path in (tree.folder / group).glob("*.yaml")]
+        return f"there is no {missing}.{did_you_mean(option, options, f'{group}/' * bool(group))}"
+    if unknown := re.match(r"Could not override '([\w.]*?)(\w+)'\.\nTo append", text):
+        names = {key.rpartition(".")[2] for file in files.values() for key, _ in walk(file.values)}
+        hint = did_you_mean(unknown[2], names - {unknown[2]}, unknown[1])
+        key = unknown[1] + unknown[2]
+        return f"it has no key {key}.{hint * ('Did you' in hint)} To add the key, write +{key}=VALUE."
+    return text + (f"\n{str(error.__cause__).splitlines()[0]}" if str(error.__cause__ or "") else "")
 
 
 def _folder_warnings(own: dict[str, Any], values: dict[str, Any]) -> list[str]:

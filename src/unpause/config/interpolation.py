@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from unpause.config import limits
@@ -21,6 +22,7 @@ RUN_DIR = "${run:dir}"
 """Stands for the run folder in any string. It is filled in when objects are built, so a folder can move."""
 
 Place = tuple[Any, ...]
+_REFERENCE = re.compile(r"\$\{(\.*\w+(?:\.\w+)*)\}")
 _NO_DEFAULT: Any = object()
 
 
@@ -51,9 +53,14 @@ def escaped(values: Any) -> Any:
     def escape(leaf: Any) -> Any:
         if leaf == "???":
             return "${oc.decode:'???'}"
-        return re.sub(r"(\\*)\$\{(?!run:dir\})", r"\1\1\\${", leaf) if isinstance(leaf, str) else leaf
+        return re.sub(r"(\\*)(\$\{(run:dir\})?)", _escape_opening, leaf) if isinstance(leaf, str) else leaf
 
     return map_leaves(values, escape)
+
+
+def _escape_opening(found: re.Match[str]) -> str:
+    backslashes, opening, is_run_dir = found.groups()
+    return backslashes * 2 + ("" if is_run_dir else "\\") + opening
 
 
 def first_unresolved(value: Any) -> Unresolved | None:
@@ -91,7 +98,7 @@ class Interpolator:
         self._resolvers |= {"run": _run, **(resolvers or {})}
         self._done: dict[Place, Any] = {}
         self._open: list[Place] = []
-        self._values = self._characters = 0
+        self._values = self._characters = self._parsed = 0
 
     def resolve(self, value: Any, place: Place = ()) -> Any:
         """A copy of the value that stands at this place, with Unresolved wherever resolving failed."""
@@ -156,8 +163,15 @@ class Interpolator:
         return value
 
     def _visit(self, text: str, place: Place) -> Any:
-        if reference := re.fullmatch(r"\$\{(\.*\w+(?:\.\w+)*)\}", text):
-            return self._find(reference[1], place)  # The commonest case, without the cost of the parser.
+        # Plain references, the commonest case, are spared the parser, which takes long to load.
+        if reference := _REFERENCE.fullmatch(text):
+            return self._find(reference[1], place)
+        if not re.search(r"\\|\$\{", _REFERENCE.sub(" ", text).replace(RUN_DIR, " ")):
+            return _REFERENCE.sub(lambda found: str(_complete(self._find(found[1], place))), text)
+
+        self._parsed += len(text)
+        if self._parsed > limits.MAX_PARSED_CHARACTERS:
+            raise self._past(place, f"{limits.MAX_PARSED_CHARACTERS:,} characters in values that call resolvers")
 
         from omegaconf.errors import OmegaConfBaseException
         from omegaconf.grammar_parser import parse
@@ -187,11 +201,12 @@ class Interpolator:
                 value, resolved = self.resolve(value, at), True
             if isinstance(value, Unresolved):
                 raise _Inherited(value)
-            known = {str(known): known for known, _ in children(value)}
-            if str(name) not in known:
-                hint = did_you_mean(str(name), list(known)[:200], join_key(*at, " ").rstrip())
+            slots = range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+            slot = name if name in slots or not str(name).isdecimal() else int(name)
+            if slot not in slots:
+                hint = did_you_mean(str(name), map(str, islice(slots, 30)), join_key(*at, " ").rstrip())
                 raise _NotFound(f"there is no key {join_key(*names)}.{hint}")
-            value, at = value[known[str(name)]], (*at, known[str(name)])
+            value, at = value[slot], (*at, slot)
         return value if resolved else self.resolve(value, at)
 
     def _call(self, name: str, arguments: tuple[Any, ...], place: Place) -> Any:

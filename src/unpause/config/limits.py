@@ -9,3 +9,5 @@ MAX_CHARACTERS = 10_000_000
 MAX_INTERPOLATIONS = 5_000
 MAX_INTERPOLATION_CHARACTERS = 10_000
 """The length of one value that holds an interpolation, before and after it is resolved."""
+MAX_PARSED_CHARACTERS = 50_000
+"""All values together that need OmegaConf's parser, which is slow."""

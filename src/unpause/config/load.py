@@ -1,5 +1,6 @@
 """Files and overrides to one checked Config."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -49,44 +50,52 @@ def load_config(arguments: Sequence[str], flags: Flags = _NO_FLAGS) -> LoadedCon
 def load_stored(resolved_yaml: Path, overrides: Sequence[str] = (), flags: Flags = _NO_FLAGS) -> LoadedConfig:
     """A run's own native config, with overrides. They may be in the style that the run was started in."""
     stored = read_yaml(resolved_yaml)
-    document = Document(escaped(stored.values), {"": str(resolved_yaml)} | stored.origins)
+    native = Document(escaped(stored.values), {"": str(resolved_yaml)} | stored.origins)
     original_yaml = resolved_yaml.with_name("config.yaml")
-    original = read_yaml(original_yaml) if original_yaml.is_file() else document
+    original = read_yaml(original_yaml) if original_yaml.is_file() else native
     is_old_style = target_params.recognises(original.values)
     respelt = [target_params.native_override(override) if is_old_style else override for override in overrides]
-    written = Written(with_command_line(document, respelt, flags), resolved_yaml.parent.name)
+    written = Written(with_command_line(native, respelt, flags), resolved_yaml.parent.name)
     loaded = _load(written, Preset(), dataclasses.replace(flags, model=None))
-    if _dialect_of(Written(original, ""), flags) is _native and not loaded.config.compat.hydra_runtime:
-        return loaded
-    # A second stage reads config.yaml, so it must keep its style when the run is continued.
+    # A second stage reads config.yaml, so that keeps its style. An override may name a key that only the other has.
+    with contextlib.suppress(Refused):
+        original = with_command_line(original, overrides, flags)
     return dataclasses.replace(loaded, written=original.values)
 
 
 def _load(written: Written, preset: Preset, flags: Flags) -> LoadedConfig:
     dialect = _dialect_of(written, flags)
     document, notes = preset.applied_to(written.document)
-    interpolator = _interpolator(dialect, document, written, preset, flags)
+    origins = preset.document.origins | document.origins
+
+    def interpolator(below: dict[str, Any]) -> Interpolator:
+        """Looks a key up as the user wrote it, and then in `below`."""
+        tree = merged(below, document.values)
+        if dialect is hydra_style.translate:
+            return Interpolator(
+                tree, origins, hydra_tree.resolvers(written.hydra), hydra_tree.environment(written.tree)
+            )
+        if dialect is target_params.translate:
+            tree = target_params.VARIABLES | dict(flags.variables) | tree
+        return Interpolator(tree, origins)
+
     context = Context(document.origins, flags.model, preset.aliases, written.tree_keys, flags.old_checkpoint)
-    out = dialect(interpolator(document.values, {}).resolve(document.values), context)
+    out = dialect(interpolator(preset.document.values).resolve(document.values), context)
     if isinstance(out.own.get("trainer"), dict):
         out.own["trainer"] = modernised(out.own["trainer"], "trainer", context, out)
-
-    said = _layered(out.native, out.own)
-    implied, script = preset.resolved(interpolator(document.values, escaped(without_unresolved(said))))
+    implied, script = preset.resolved(interpolator(preset.document.values))
     native = _layered(out.defaults, implied, out.native, out.own)
     _finish(native, out, written, implied, flags)
     origins = preset.document.origins | _native_origins(document.origins, out)
+    config = check_config(needed(native), origins)
 
     notes += [*out.notes, *written.notes, *flags.notes, *(f"Warning: {text}" for text in script.warnings if text)]
-    if out.unused:
-        notes.append(f"Warning: these do nothing here: {', '.join(dict.fromkeys(out.unused))}.")
+    if unused := [key for key in dict.fromkeys(out.unused) if not preset.reads(key)]:
+        notes.append(f"Warning: no longer used: {', '.join(unused)}.")
     if dialect in _WITHOUT_PRESET and not preset.name:
         notes.append(f"No preset is given. The old script may also have {_WITHOUT_PRESET[dialect]}.")
-    destination = Destination(
-        run_dir=written.run_dir or script.run_dir, resume=out.resume, root=out.root or script.root
-    )
-    stem = written.stem or preset.name
-    return LoadedConfig(check_config(needed(native), origins), document.values, stem, origins, (*notes,), destination)
+    asked = Destination(run_dir=written.run_dir or script.run_dir, resume=out.resume, root=out.root or script.root)
+    return LoadedConfig(config, document.values, written.stem or preset.name, origins, tuple(notes), asked)
 
 
 def _native(config: Mapping[str, Any], context: Context) -> Translation:
@@ -102,23 +111,6 @@ def _dialect_of(written: Written, flags: Flags) -> Dialect:
     if written.tree or flags.model or hydra_style.recognises(values):
         return hydra_style.translate
     return _native
-
-
-def _interpolator(
-    dialect: Dialect, document: Document, written: Written, preset: Preset, flags: Flags
-) -> Callable[[dict[str, Any], dict[str, Any]], Interpolator]:
-    def make(values: dict[str, Any], native: dict[str, Any]) -> Interpolator:
-        """Keys are looked up as the user wrote them, then in the native form, then in the preset."""
-        origins = preset.document.origins | document.origins
-        tree = merged(merged(preset.document.values, native), values)
-        if dialect is hydra_style.translate:
-            resolvers, environment = hydra_tree.resolvers(written.hydra), hydra_tree.environment(written.tree)
-            return Interpolator(tree, origins, resolvers, environment)
-        if dialect is target_params.translate:
-            tree = target_params.VARIABLES | dict(flags.variables) | tree
-        return Interpolator(tree, origins)
-
-    return make
 
 
 def _layered(*layers: dict[str, Any]) -> dict[str, Any]:

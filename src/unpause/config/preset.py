@@ -34,6 +34,9 @@ class Preset:
     def aliases(self) -> Mapping[str, str]:
         return self.script.get("aliases", {})
 
+    def reads(self, key: str) -> bool:
+        return f"${{{key}}}" in repr((self.script, self.document.values))
+
     def complete(self, flags: Flags, with_tree: bool) -> Flags:
         """The flags, with those that the script had built in."""
         names = ("config_path", "config_name", "model") if with_tree else ("model",)

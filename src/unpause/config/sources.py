@@ -138,6 +138,6 @@ def _opened(value: Any, place: tuple[Any, ...], whole: Document) -> Any:
         value = value if first_unresolved(resolved) else resolved
     if isinstance(value, list | str) and join_key(*place) in COLLECTIONS:
         return by_name(value, place[0])
-    if isinstance(value, str | float | list) and len(place) == 1:
+    if isinstance(value, str | int | float | list) and len(place) == 1:
         return spelt_out({place[0]: value})[place[0]]
     return value

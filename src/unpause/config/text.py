@@ -19,7 +19,7 @@ _EXPONENT = r"[eE][-+]?[0-9]+"
 _PLAIN_SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
-    "int": rf"[-+]?(?:{_DIGITS}|0x[0-9a-fA-F]+)",
+    "int": rf"[-+]?(?:{_DIGITS}|0x[0-9a-fA-F]{{1,64}})",
     "float": rf"[-+]?(?:(?:{_DIGITS}\.(?:{_DIGITS})?|\.{_DIGITS})(?:{_EXPONENT})?|{_DIGITS}{_EXPONENT}"
     r"|\.(?:inf|Inf|INF))|\.(?:nan|NaN|NAN)",
     "merge": r"<<",
@@ -40,7 +40,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _construct_int(loader: Any, node: yaml.ScalarNode) -> int:
-    return int(node.value, 16 if "x" in node.value else 10)
+    return int(text := loader.construct_scalar(node), 16 if "x" in text else 10)
 
 
 def _refuse_tag(loader: Any, node: yaml.Node) -> None:
@@ -200,11 +200,15 @@ def _problem(text: str, place: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:
 def _explain(error: yaml.MarkedYAMLError, text: str, label: str) -> str:
     lines = re.split(r"\r\n|\r|\n", text.rstrip())
     number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    if error.context_mark and "simple key" in str(error.context):
+        number = error.context_mark.line  # The line without a colon, not the one on which that was noticed.
     line = lines[number]
     message = f"{label}, line {number + 1}: {error.problem}"
-    if error.context and error.context_mark:
+    if error.context and error.context_mark and error.context_mark.line < number:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
-    if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
+    if "nesting depth" in str(error.problem):  # The parser's own bound, which it meets when it reads ahead.
+        message += f". The limit is {MAX_DEPTH} levels"
+    elif isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
         message += ". " + _syntax_hint(line)
     return f"{message}.\n    {line.strip()[:160]}"
 
@@ -212,6 +216,10 @@ def _explain(error: yaml.MarkedYAMLError, text: str, label: str) -> str:
 def _syntax_hint(line: str) -> str:
     if "\t" in line:
         return "Indent with spaces, not tabs"
+    if "\xa0" in line:
+        return "This line holds a no-break space, as text copied from a web page often does. Type a space in its place"
+    if line.startswith("```"):
+        return "Remove the Markdown fence"
     if "${" in line:
         return "Put quotes around a value with ${...} when it stands inside { } or [ ], or holds a colon and a space"
     if '"' in line and "\\" in line:

@@ -7,7 +7,7 @@ from unpause.config.check import known_keys
 from unpause.config.dialects import parts
 from unpause.config.dialects.translation import SECTIONS, Context, Translation, needed
 from unpause.config.interpolation import Unresolved
-from unpause.config.keys import children, join_key, lookup, walk
+from unpause.config.keys import join_key, lookup, walk
 from unpause.errors import Refused, did_you_mean
 
 _SHARED = ("model", "data", "trainer", "callbacks", "seed")
@@ -64,8 +64,8 @@ def _is_ours(name: str, config: Mapping[str, Any], context: Context) -> bool:
         return True
     if name in ("stages", "import_path"):
         return isinstance(value, list) and all(isinstance(item, str) for item in value)
-    keys = {f"{name}.{key}" for key, _ in children(value)} if isinstance(value, dict) else None
-    return bool(keys) and keys <= {*known_keys(), "loggers.csv", "loggers.tensorboard", "loggers.wandb"}  # type: ignore[operator]
+    keys = {f"{name}.{key}" for key in value} if isinstance(value, dict) else set()
+    return bool(keys) and keys <= {*known_keys(), "loggers.csv", "loggers.tensorboard", "loggers.wandb"}
 
 
 def _without_helpers(value: Any) -> Any:
@@ -178,7 +178,6 @@ def _add_stages(tree: dict[str, Any], out: Translation) -> None:
     elif isinstance(train, bool) or isinstance(tree.get("test"), bool):
         wanted = {"fit": train is not False, "test": tree.get("test") is True}
         out.set("stages", [stage for stage, is_on in wanted.items() if is_on], "test")
-        out.sources["stages.0"] = "train"
     elif tree.get("task_name") == "eval":
         out.set("stages", ["test"], "task_name")
     for key in "ckpt_path", "train.ckpt":

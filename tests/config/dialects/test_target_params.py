@@ -1,0 +1,181 @@
+import pytest
+from support.configs import native, notes, refusal, request, write
+
+from unpause.config.text import dump_yaml
+
+
+@pytest.fixture(autouse=True)
+def _a_config(_in_an_empty_folder):
+    write(
+        "old.yaml",
+        """
+        model:
+          base_learning_rate: 4.5e-6
+          target: my.first_stage.Model
+          params:
+            monitor: val/loss
+            inner_config: {target: torch.nn.Identity}
+        data:
+          target: main.DataModuleFromConfig
+          params: {batch_size: 8}
+        """,
+    )
+
+
+def with_more(text):
+    write("more.yaml", text)
+    return "-b old.yaml more.yaml"
+
+
+def test_nested_nodes_reach_the_model_unbuilt():
+    config = native("-b old.yaml model.params.width=3")
+    assert config["model"] == {
+        **{"_target_": "my.first_stage.Model", "_recursive_": False, "_convert_": "omegaconf"},
+        **{"monitor": "val/loss", "inner_config": {"target": "torch.nn.Identity"}, "width": 3},
+    }
+    assert (config["lr"]["base"], config["lr"]["scale"]) == (4.5e-6, "none")
+    assert config["checkpoint"]["monitor"] == "val/loss"
+
+
+def test_only_a_config_without_a_preset_is_told_what_a_script_may_add():
+    assert "--scale_lr" in notes("-b old.yaml")
+    assert notes("preset:orbis -b old.yaml") == ""
+
+
+def test_entries_without_a_target_patch_the_scripts_defaults():
+    config = native(
+        with_more("""
+        lightning:
+          modelcheckpoint: {params: {every_n_train_steps: 500, save_top_k: -1}}
+          callbacks:
+            image_logger: {params: {batch_frequency: 50, max_images: 2, log_images_kwargs: {N: 4}}}
+            mine: {target: my.Callback, params: {folder: "${logdir}/mine"}}
+            ignore_keys_callback: {target: my.Ignore, params: {}}
+          logger: {target: pytorch_lightning.loggers.WandbLogger, params: {project: p, offline: true}}
+        """)
+    )
+    assert (config["checkpoint"]["every"], config["checkpoint"]["keep_every"]) == (500, 500)
+    assert config["media"].items() >= {"every": 50, "max_images": 2, "doubling": True, "kwargs": {"N": 4}}.items()
+    assert list(config["callbacks"]) == ["mine"] and config["callbacks"]["mine"]["folder"] == "${run:dir}/mine"
+    assert config["loggers"] == {"wandb": {"project": "p", "mode": "offline"}}
+
+
+def test_listed_callbacks_may_interpolate_the_scripts_flags():
+    line = with_more("""
+        callbacks:
+          - {target: callbacks.setup.SetupCallback, params: {config: "${config}", now: "${now}"}}
+          - {target: my.Pictures, params: {every: "${log_img_frequency}"}}
+          - {target: my.Plain}
+        """)
+    callbacks = native(f"{line} --log_img_frequency 7")["callbacks"]
+    assert list(callbacks) == ["pictures", "plain"] and callbacks["pictures"]["every"] == 7
+
+
+def test_trainer_settings_under_model_move_and_the_models_accumulation_counts_only_for_the_rate():
+    line = with_more("""
+        model: {adjust_learning_rate: true, grad_clip: 0.5, static_graph: true, params: {grad_acc_steps: 4}}
+        """)
+    config = native(line)
+    assert config["trainer"] == {"gradient_clip_val": 0.5}
+    assert config["lr"] == {"base": 4.5e-6, "scale": "linear", "accumulation": 4}
+    assert native(f"{line} -g 2")["trainer"]["strategy"]["static_graph"] is True
+
+
+@pytest.mark.parametrize(
+    ("written", "flags", "trainer"),
+    [
+        ("{gpus: 0, strategy: null, max_steps: null}", "", {"accelerator": "cpu", "devices": 1}),
+        ("{}", "--gpus 0,", {"accelerator": "gpu", "devices": [0]}),
+        ("{devices: 4}", "--gpus 1", {"accelerator": "gpu", "devices": 1}),
+        ("{gpus: 8}", "--devices 1 --accelerator cpu", {"accelerator": "cpu", "devices": 1}),
+        ("{devices: '0,1'}", "", {"devices": [0, 1], "strategy": "ddp_find_unused_parameters_true"}),
+        ("{accelerator: ddp}", "", {}),
+        (
+            "{replace_sampler_ddp: false, precision: 16}",
+            "",
+            {"use_distributed_sampler": False, "precision": "16-mixed"},
+        ),
+        ("{max_epochs: 9}", "--max_epochs 2 --benchmark", {"max_epochs": 2, "benchmark": True}),
+        ("{check_val_every_n_epoch: null}", "", {"check_val_every_n_epoch": None}),
+    ],
+)
+def test_old_trainer_arguments_become_todays(written, flags, trainer):
+    assert native(f"{with_more(f'lightning: {{trainer: {written}}}')} {flags}")["trainer"] == trainer
+
+
+def test_removed_argument_that_changed_the_result_is_refused():
+    message = refusal(with_more("lightning: {trainer: {truncated_bptt_steps: 4}}"))
+    assert message.startswith("more.yaml, line 1: Lightning no longer has lightning.trainer.truncated_bptt_steps")
+
+
+def test_each_flag_and_key_without_effect_is_named_once():
+    line = with_more("lightning: {trainer: {progress_bar_refresh_rate: 0}}\nchekpoint: {}")
+    text = notes(f"{line} --no_date --amp_backend native data.batch_size=2")
+    for name in "progress_bar_refresh_rate", "--no_date", "amp_backend", "data.batch_size", "Did you mean checkpoint?":
+        assert text.count(name) == 1
+
+
+def test_bad_value_is_refused_at_the_line_where_it_was_written():
+    assert refusal(with_more("\n#\nmodel: {base_learning_rate: fast}")).startswith("more.yaml, line 2: lr.base must")
+
+
+def test_flags_of_a_job_script_keep_their_meaning():
+    asked = request("-b old.yaml -t -n a -f _b -l logs -s 1 --scale_lr y --no_test false --finetune w.pt --enable_tf32")
+    config = asked.loaded.config.plain()
+    assert (asked.destination.root, asked.destination.name) == ("logs", "a_b")
+    assert (config["seed"], config["lr"]["scale"], config["init"]["from"]) == (1, "linear", "w.pt")
+    assert config["stages"] == ["fit", "test"] and config["torch"]["tf32"] is True
+    assert native("-b old.yaml -t false")["stages"] == ["test"]
+    assert request("-b old.yaml -d").destination.root == "runs/debug_runs"
+
+
+def test_switch_leaves_the_word_after_it_alone():
+    config = native("-b old.yaml --scale_lr model.params.width=2 --benchmark seed=3")
+    assert (config["lr"]["scale"], config["model"]["width"], config["seed"]) == ("linear", 2, 3)
+
+
+def test_continued_run_takes_overrides_in_its_style_and_keeps_that_style():
+    loaded = request("preset:vista -b old.yaml --scale_lr").loaded
+    write("logs/a/resolved.yaml", dump_yaml(loaded.config.plain()))
+    write("logs/a/config.yaml", dump_yaml(loaded.written))
+    again = request("preset:vista -r logs/a lightning.trainer.max_epochs=7").loaded
+    assert again.config.plain() == loaded.config.plain() | {"trainer": {"max_epochs": 7}}
+    assert again.written["model"]["target"] == "my.first_stage.Model"
+
+
+def test_old_scripts_folder_gives_its_configs():
+    write("logs/a/configs/2020-project.yaml", "model: {target: my.Model, params: {}}")
+    write("logs/a/configs/2020-lightning.yaml", "lightning: {callbacks: {ignore_keys_callback: {target: my.Ignore}}}")
+    write("logs/a/checkpoints/last.ckpt", "")
+    callback = native("-r logs/a")["callbacks"]["ignore_keys_callback"]
+    assert callback["ckpt_path"].endswith("logs/a/checkpoints/last.ckpt")
+
+
+def test_vista_preset_starts_from_the_scripts_weights_and_keeps_every_checkpoint():
+    config = native("preset:vista -b old.yaml")
+    assert config["init"]["from"][1]["path"] == "ckpts/svd_xt.safetensors"
+    assert config["checkpoint"]["keep_every"] == "1ep"
+    by_steps = "lightning.modelcheckpoint.params.every_n_train_steps=50"
+    assert native(f"preset:vista -b old.yaml {by_steps}")["checkpoint"]["keep_every"] == 50
+
+
+def test_what_the_user_sets_wins_over_a_preset_wherever_it_stands():
+    line = with_more("lightning: {callbacks: {image_logger: {params: {disabled: true}}}}")
+    config = native(f"{line} preset:vista --finetune mine.bin checkpoint.keep_every=null")
+    assert (config["media"], config["init"]["from"], config["checkpoint"]["keep_every"]) == (None, "mine.bin", None)
+
+
+def test_vista_preset_replaces_only_the_placeholder_for_devices():
+    line = f"preset:vista {with_more('''lightning: {trainer: {devices: '0,1'}}''')}"
+    assert native(line)["trainer"]["devices"] == 8 and "taken as 8" in notes(line)
+    assert native(f"{line} --n_devices 2")["trainer"]["devices"] == 2 and notes(f"{line} --n_devices 2") == ""
+    assert native(f"{line} lightning.trainer.devices=1")["trainer"]["devices"] == 1
+
+
+def test_orbis_preset_reads_the_environment_as_the_script_did(monkeypatch):
+    for name, value in {"TK_WORK_DIR": "tk", "WM_WORK_DIR": "wm", "SLURM_NNODES": "2"}.items():
+        monkeypatch.setenv(name, value)
+    assert request("preset:orbis -b old.yaml").destination.root == "tk"
+    assert request("preset:orbis -b old.yaml model.target=my.second_stage.Model").destination.root == "wm"
+    trainer = native("preset:orbis -b old.yaml --num_epochs 3 --profiler false")["trainer"]
+    assert (trainer["num_nodes"], trainer["max_epochs"]) == (2, 3) and "profiler" not in trainer
