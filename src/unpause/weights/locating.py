@@ -30,9 +30,11 @@ def first_existing(init: Init) -> tuple[Source, Path]:
 
 def describe(text: str, path: Path) -> str:
     """The short name of the file that `text` led to."""
-    if text.startswith("hf://"):
-        return text
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return text if text.startswith("hf://") else str(shortened(path))
+
+
+def shortened(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def _find(text: str, checkpoint: str | int | None) -> Path | None:

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from unpause import terminal
+from unpause.checkpoints import files
 from unpause.errors import Refused, did_you_mean
 from unpause.weights import shards
 from unpause.weights.unpickling import load_tensors_only
@@ -33,9 +34,17 @@ def read_weights(path: Path, entry: str | None = None, ema: bool = False, allow_
     return weights | entries[EMA_ENTRY]
 
 
+def read_checkpoint(path: Path) -> dict[str, Any] | None:
+    """All of a Lightning checkpoint, if the file is one and none of it needs code to be run."""
+    content, is_whole = _read(path, allow_pickle=False)
+    return content if is_whole and isinstance(content, dict) and "pytorch-lightning_version" in content else None
+
+
 def read_entries(path: Path, allow_pickle: bool = False) -> dict[str, Weights]:
     """Each mapping of tensors in the file, by its dotted place there. The file's top level is named ''."""
     content, is_whole = _read(path, allow_pickle)
+    if isinstance(content, Mapping) and files.OWN_KEY in content:
+        files.check(path)
     entries: dict[str, Weights] = {}
 
     def visit(place: tuple[str, ...], value: Any) -> None:
@@ -105,6 +114,8 @@ def _in_reading_order(weights: Weights) -> Weights:
 
 def _read_folder(folder: Path, allow_pickle: bool) -> tuple[Any, bool]:
     if shards.is_distributed(folder):
+        if (folder / "checksums.json").is_file():
+            files.check(folder)
         # Lightning keeps whatever is not sharded in meta.pt.
         rest, is_whole = _read(folder / "meta.pt", allow_pickle) if (folder / "meta.pt").is_file() else ({}, True)
         return {**rest, **shards.read_distributed(folder)}, is_whole

@@ -12,6 +12,7 @@ from unpause.config.init import Init, Source
 from unpause.errors import Refused, did_you_mean
 from unpause.weights import names
 from unpause.weights.fitting import Fitted, fit_weights
+from unpause.weights.loading import load_whole
 from unpause.weights.locating import describe, first_existing
 from unpause.weights.reading import Weights, read_weights
 
@@ -39,8 +40,10 @@ def load_source(model: nn.Module, source: Source, path: Path) -> list[str]:
         raise Refused(f"init.rebuild_ema: {type(model).__name__} has no method {source.rebuild_ema}.{hint}")
 
     state = model.state_dict(keep_vars=True)
+    if any(getattr(value, "is_meta", False) for value in state.values()):
+        raise Refused("init.from cannot load into a model whose weights are on the meta device. Build it on the CPU.")
     fitted = fit_weights(weights, state, source)
-    model.load_state_dict(fitted.weights, strict=False)
+    load_whole(model, fitted.weights)
 
     # A tied weight is often stored under only one of its names.
     reached = {id(state[key]) for key in fitted.weights}

@@ -1,0 +1,182 @@
+"""The `test`, `validate` and `predict` commands. Each works in a folder of its own, so the run is only read."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from unpause import compat, terminal
+from unpause.bridge.namespace import silence_needless_warnings
+from unpause.bridge.ranks import Ranks
+from unpause.bridge.targets import Builder, is_complaint
+from unpause.config.load import load_stored
+from unpause.config.schema import Config
+from unpause.engine import building
+from unpause.engine.cluster import Cluster
+from unpause.engine.header import say_entry
+from unpause.errors import Refused
+from unpause.runs.choose import choose_checkpoint
+from unpause.runs.files import write_text
+from unpause.runs.folder import RunFolder, find_run
+from unpause.weights.locating import shortened
+from unpause.workflows import predictions
+from unpause.workflows.evaluation import Evaluation
+from unpause.workflows.tracebacks import first_user_frame
+from unpause.workflows.trained import Trained
+
+_ONLY_FOR_TRAINING = ("init", "checkpoint", "stages", "guard")
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """One command line."""
+
+    stage: str
+    run: str
+    overrides: Sequence[str]
+    checkpoint: str | None
+    ema: bool
+    argv: Sequence[str]
+    output: Path | None = None
+
+    @property
+    def overridden(self) -> list[str]:
+        return [word.partition("=")[0].lstrip("+~") for word in self.overrides]
+
+
+def evaluate(order: Order) -> None:
+    _check(order)
+    folder = find_run(order.run)
+    loaded = load_stored(folder.resolved, order.overrides)
+    config = loaded.config
+    default = "best" if config.test_on == "best" and folder.best.exists() else "last"
+    path = choose_checkpoint(folder, order.checkpoint or default).resolve()
+    ema = order.ema or (config.ema is not None and config.ema.evaluate == "ema")
+
+    with warnings.catch_warnings(), building.importable(config), compat.prepare(config):
+        silence_needless_warnings()
+        builder = building.checked_builder(config, Builder(where=loaded.where))
+        probe = building.probe_trainer(config, builder)
+        with _joined(Cluster(probe), order.argv) as ranks:
+            trained = Trained(folder, ranks.from_first(path), ema)  # a live run's best and last move
+            name = _name(order, trained, ema)
+            with _working_folder(folder, name, ranks) as place:
+                if ranks.is_first:
+                    step = f", step {trained.own['step']:,}" if trained.own else ""
+                    say_entry("weights", f"{trained.path}{step}{', averaged' if ema else ''}")
+                builder = dataclasses.replace(builder, run_dir=str(place))
+                on_gpu = probe.strategy.root_device.type != "cpu"
+                evaluation = Evaluation(_for_evaluation(config, ema), builder, place, on_gpu, trained, order.overridden)
+                facts = {"checkpoint": str(trained.path), "step": trained.own.get("step"), "ema": ema}
+                facts["overrides"] = list(order.overrides)
+                if order.stage == "predict":
+                    _predict(evaluation, ranks, place, order.output, facts)
+                else:
+                    _score(evaluation, order.stage, ranks, place, facts)
+
+
+def _check(order: Order) -> None:
+    for word, key in zip(order.overrides, order.overridden, strict=True):
+        if "=" not in word and not word.startswith("~"):
+            raise Refused(
+                f"{word} is not KEY=VALUE. {order.stage} takes one run; a checkpoint goes after --checkpoint."
+            )
+        if key.partition(".")[0] in _ONLY_FOR_TRAINING:
+            raise Refused(f"{key} only affects training. To choose the weights to {order.stage}, use --checkpoint.")
+    if order.output is not None and (order.output.suffix not in (".pt", ".jsonl") or order.output.is_dir()):
+        raise Refused(f"-o {order.output}: name a file that ends in .pt or .jsonl.")
+
+
+def _for_evaluation(config: Config, ema: bool) -> Config:
+    """Averaged weights are loaded outright. W&B stays there for a model that calls it, but sends nothing."""
+    loggers = {name: values for name, values in config.loggers.items() if name != "csv" or "_target_" in values}
+    if "wandb" in loggers and "_target_" not in loggers["wandb"]:
+        loggers["wandb"] = {**loggers["wandb"], "mode": "disabled"}
+    both = config.ema is not None and config.ema.evaluate == "both" and not ema
+    return config.model_copy(update={"loggers": loggers, "guard": None, "ema": config.ema if both else None})
+
+
+def _name(order: Order, trained: Trained, ema: bool) -> str:
+    """The same evaluation gets the same folder, and any other its own."""
+    own = trained.own
+    which = f"step-{own['step']:08d}" if own and not own["final"] else "final" if own else trained.path.stem
+    particular = [*order.overrides, *([] if trained.is_the_runs else [str(trained.path.absolute())])]
+    digest = hashlib.sha256(repr(particular).encode()).hexdigest()[:6] if particular else ""
+    return "-".join(filter(None, [order.stage, which, "ema" if ema else "", digest]))
+
+
+@contextlib.contextmanager
+def _joined(cluster: Cluster, argv: Sequence[str]) -> Iterator[Ranks]:
+    ranks = cluster.join([sys.executable, "-m", "unpause", *argv])
+    try:
+        yield ranks
+        ranks.wait()
+    except BaseException as error:
+        cluster.on_lost_rank = lambda _reason: None
+        cluster.kill_children()  # they may be waiting for this rank
+        if isinstance(error, Exception) and is_complaint(error) and not first_user_frame(error):
+            raise Refused(str(error)) from None  # Lightning has found a step or a loader missing
+        raise
+
+
+@contextlib.contextmanager
+def _working_folder(folder: RunFolder, name: str, ranks: Ranks) -> Iterator[Path]:
+    place = folder.path / "evaluations" / name
+    if ranks.is_first:
+        try:
+            place.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            place = Path(tempfile.mkdtemp(prefix=f"{name}-"))
+            terminal.warn(f"{folder} cannot be written ({error.strerror}), so the results go to {place}.")
+    try:
+        yield ranks.from_first(place)
+    except BaseException:
+        with contextlib.suppress(OSError):  # only if they are empty
+            place.rmdir()
+            (folder.path / "evaluations").rmdir()
+        raise
+
+
+def _score(evaluation: Evaluation, stage: str, ranks: Ranks, place: Path, facts: dict[str, Any]) -> None:
+    evaluation.run(stage)
+    if not ranks.is_first:
+        return
+    metrics = evaluation.metrics
+    width = max(map(len, metrics), default=0)
+    for name, value in sorted(metrics.items()):
+        terminal.say(f"  {name:<{width}}  {f'{value:.5g}' if isinstance(value, float) else value}")
+    if not metrics:
+        limit = f"trainer.limit_{'test' if stage == 'test' else 'val'}_batches"
+        terminal.warn(f"No metric was logged. The model must call self.log, and {limit} must not be 0.")
+    _store({**facts, "metrics": metrics}, place)
+
+
+def _predict(evaluation: Evaluation, ranks: Ranks, place: Path, output: Path | None, facts: dict[str, Any]) -> None:
+    joined = [predictions.join(batches) for batches in evaluation.run("predict")]
+    by_rank = ranks.to_first(joined)
+    if not ranks.is_first:
+        return
+    outputs = [predictions.join(parts, interleave=ranks.size > 1) for parts in zip(*by_rank, strict=True)]
+    if all(one is None for one in outputs):
+        terminal.warn("predict_step returned nothing, so there are no predictions to write.")
+    else:
+        for one in outputs:
+            terminal.say("\n".join(f"  {line}" for line in predictions.preview(one)))
+        for file in filter(None, [place / "predictions.pt", output]):
+            predictions.write_predictions(outputs, file)
+            terminal.say(f"Wrote {shortened(file)}")
+    _store(facts, place)
+
+
+def _store(results: dict[str, Any], place: Path) -> None:
+    write_text(place / "results.json", json.dumps(predictions.as_json(results), indent=2) + "\n")
+    if (place / "media").is_dir():
+        terminal.say(f"Pictures: {shortened(place / 'media')}")
+    if "metrics" in results:
+        terminal.say(f"Wrote {shortened(place / 'results.json')}")

@@ -1,0 +1,89 @@
+"""One stage on a checkpoint, built and seeded as the same stage after `fit` is, so the two give the same numbers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from unpause import callbacks, compat, loggers, terminal
+from unpause.bridge.internals import loops, saving, steps
+from unpause.bridge.namespace import derives_from, import_lightning
+from unpause.bridge.targets import Builder
+from unpause.config.schema import Config
+from unpause.data import Loaders
+from unpause.engine import building
+from unpause.engine.cluster import data_parallel
+from unpause.engine.observers import MetricsLogger
+from unpause.runs.folder import RunFolder
+from unpause.state.generators import seed_all
+from unpause.workflows.trained import Trained, watch_attributes
+
+
+class Evaluation:
+    def __init__(
+        self, config: Config, builder: Builder, place: Path, on_gpu: bool, trained: Trained, overridden: Sequence[str]
+    ) -> None:
+        self._config, self._trained, self._overridden = config, trained, overridden
+        self.metrics: dict[str, Any] = {}
+        folder = RunFolder(place)
+        self._objects, builder = building.build_objects(config, builder)
+        all_loggers = [*loggers.from_config(config, folder, 0, builder.namespace), MetricsLogger(folder, self._note)]
+        all_callbacks = [*callbacks.from_config(config, folder), *self._objects.callbacks.values()]
+        if terminal.is_interactive() and not any(derives_from(one, "ProgressBar") for one in all_callbacks):
+            all_callbacks += [] if config.trainer.get("enable_progress_bar") is False else [_progress_bar(builder)]
+        trainer = self._trainer = building.build_trainer(config, builder, all_callbacks, all_loggers, place, on_gpu)
+        compat.adapt(self._objects.model, self._objects.data, trainer, config)
+        self._loaders = Loaders(trainer, config.seed, lambda: self._attributes, lambda: None)
+        loops.disable_signal_handling(trainer)
+        steps.number_log_rows(trainer)
+        loops.on_built(trainer, self._built, self._placed, self._running)
+        if trained.own:
+            saving.set_fit_counters(trainer, trained.own["counters"])
+            steps.pin_step(trainer, trained.own["step"])
+
+    def run(self, stage: str) -> list[list[Any]]:
+        """For `predict`, returns each loader's batches of outputs."""
+        trainer = self._trainer
+        seed_all(self._config.seed, "setup")
+        try:
+            quiet = {} if stage == "predict" else {"verbose": False}
+            results = getattr(trainer, stage)(self._objects.model, datamodule=self._objects.data, **quiet) or []
+        finally:
+            self._loaders.close()
+            for logger in trainer.loggers:
+                getattr(logger, "close", lambda: None)()
+        if stage == "predict":
+            return results if len(trainer.num_predict_batches) > 1 else [results]
+        for values in results:
+            self._note(values)
+        return []
+
+    def _note(self, values: dict[str, Any]) -> None:
+        self.metrics.update({name: value for name, value in values.items() if name not in ("epoch", "step")})
+
+    def _built(self) -> None:
+        model = self._trainer.lightning_module
+        roots = {f"callbacks.{name}": callback for name, callback in self._objects.callbacks.items()}
+        roots = {"model": model, "data": self._trainer.datamodule, **roots}
+        # An attribute that training changed must not undo an override of the same name.
+        self._attributes = watch_attributes(roots, self._config, self._overridden)
+        self._has_memory = not any(parameter.is_meta for parameter in model.parameters())
+        if self._has_memory:
+            self._load()
+
+    def _placed(self) -> None:
+        if not self._has_memory:
+            self._load()
+        self._attributes.rebase_moved()
+
+    def _load(self) -> None:
+        self._trained.load_into(self._trainer.lightning_module)
+        self._trained.load_into_others(self._trainer)
+
+    def _running(self) -> None:
+        trainer = self._trainer
+        self._trained.restore_attributes(trainer.lightning_module, self._attributes)
+        seed_all(self._config.seed, str(trainer.state.fn.value), data_parallel(trainer)[0])
+
+
+def _progress_bar(builder: Builder) -> Any:
+    return import_lightning(builder.namespace).callbacks.TQDMProgressBar()

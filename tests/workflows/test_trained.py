@@ -1,0 +1,76 @@
+import shutil
+
+import pytest
+import torch
+from support import models
+from support.lab import Lab
+from support.sweep import assert_exact_from_every_save_point
+
+import unpause
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("first"))
+    lab.train("run", "model._target_=support.evaluated.Stateful", "ema.decay=0.5")
+    return lab
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0)
+
+
+def test_loaded_model_is_the_trained_one_and_draws_no_random_numbers(first):
+    before = torch.get_rng_state()
+    model = unpause.load_model(first.folder / "run")
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_same(model.state_dict(), first.checkpoint("run")["state_dict"])
+    assert (model.warmth, model.drift.item(), model.note, model.training) == (12, 6, 7, False)
+
+
+def test_model_and_weights_come_from_the_chosen_checkpoint(first):
+    stored = first.checkpoint("run", "step-00000010.ckpt")
+    averaged = stored["state_dict"] | stored["ema_state_dict"]
+    assert_same(unpause.load_model(first.folder / "run", checkpoint=10, ema=True).state_dict(), averaged)
+    assert_same(unpause.load_weights(first.folder / "run", checkpoint=10, ema=True), averaged)
+
+
+def test_model_that_makes_its_layers_in_setup_loads(lab):
+    lab.train("run", "model._target_=support.evaluated.Late")
+    assert_same(unpause.load_model(lab.folder / "run").state_dict(), lab.checkpoint("run")["state_dict"])
+
+
+def test_second_stage_holds_the_first_and_resumes_exactly(lab, first):
+    settings = ("model._target_=support.evaluated.SecondStage", f"model.first={first.folder / 'run'}")
+    lab.train("straight", *settings)
+    lab.train("stopped", *settings, stop="KILL@7", expect=None)
+    lab.train("stopped", *settings)
+    lab.assert_same("straight", "stopped")
+    weights = lab.checkpoint("stopped")["state_dict"]
+    assert torch.equal(weights["first.net.0.weight"], first.checkpoint("run")["state_dict"]["net.0.weight"])
+
+
+def test_resume_needs_no_starting_file_and_frozen_weights_never_move(lab, first):
+    shutil.copytree(first.folder / "run", lab.folder / "first", symlinks=True)
+    settings = ("init.from=first", "init.freeze=net.0")
+    assert "first/checkpoints/final.ckpt" in lab.train("straight", *settings)
+    lab.train("stopped", *settings, stop="KILL@7", expect=None)
+    shutil.rmtree(lab.folder / "first")
+    assert ": exact" in lab.train("stopped", *settings)
+    lab.assert_same("straight", "stopped")
+    start, end = first.checkpoint("run")["state_dict"], lab.checkpoint("stopped")["state_dict"]
+    assert torch.equal(end["net.0.weight"], start["net.0.weight"])
+    assert not torch.equal(end["net.3.weight"], start["net.3.weight"])
+
+
+def test_starting_weights_groups_and_schedule_are_exact_from_every_save_point(tmp_path, first):
+    from unpause.optim import parameter_groups, warmup_cosine
+
+    class Scheduled(models.Model):
+        def configure_optimizers(self):
+            groups = parameter_groups(self, lr=0.01, weight_decay=0.1, layer_decay=0.5, layers=self.net)
+            optimizer = torch.optim.AdamW(groups)
+            return [optimizer], [{"scheduler": warmup_cosine(optimizer, 3, 8), "interval": "step"}]
+
+    init = {"from": str(first.folder / "run"), "ema": True, "freeze": "*.0.bias"}
+    assert_exact_from_every_save_point(tmp_path, model=Scheduled, data=models.Data, init=init)
