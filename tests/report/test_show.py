@@ -94,6 +94,15 @@ def test_the_command_to_continue_goes_to_the_launch_directory_and_never_starts_a
     assert words == ["cd", str(home), "&&", "unpause", "train", "-r", "runs/it's"]
 
 
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [(["fit.py", "--size", "2"], "python fit.py --size 2"), (["ipykernel_launcher.py"], "call unpause.fit again")],
+)
+def test_a_run_from_python_is_continued_from_python(look, command, advice):
+    write_run("runs/a", status="paused", launches=[launch(outcome="paused", command=command)])
+    assert advice in look("show", "a")
+
+
 def test_a_finished_run_has_no_command_to_continue(look):
     write_run("runs/a")
     assert look.json("show", "a")["continue"] is None

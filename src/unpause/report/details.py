@@ -1,5 +1,6 @@
 """All that one run's folder says."""
 
+import os
 import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -7,9 +8,11 @@ from typing import Any
 
 from unpause.report.curves import Curve, CurveReader, in_reading_order
 from unpause.report.goodput import TimeAccount, account_for
-from unpause.report.summary import Summary, timestamp
+from unpause.report.summary import Summary
 from unpause.runs.folder import RunFolder
 from unpause.runs.record import Launch
+
+RESUMABLE = ("paused", "killed", "failed")
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ def read_details(run: Summary, reader: CurveReader | None = None) -> Details:
     for launch, spent in zip(run.record.launches, time.launches, strict=True):
         is_live = run.status == "running" and launch is run.record.launches[-1]
         outcome = "killed" if launch.outcome == "running" and not is_live else launch.outcome
-        seconds = spent.ended - timestamp(launch.started)
+        seconds = spent.ended - spent.started
         launches.append(LaunchDetails(launch, outcome, spent.last_step, spent.lost_steps, seconds))
     return Details(run, {name: curves[name] for name in order}, time, launches, _list_checkpoints(run.folder))
 
@@ -131,18 +134,23 @@ def _list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
 
 
 def continue_command(run: Summary) -> str | None:
-    """What to type, in this directory, to take the run further.
-
-    It is not the recorded command, which may say --fresh or name a config that has been edited since.
-    """
-    if run.status not in ("paused", "killed", "failed") or not run.record.launches:
+    """What to type, in this directory, to take a stopped run further. A notebook's run has no such command."""
+    if run.status not in RESUMABLE or not run.record.launches:
         return None
     launch = run.record.launches[-1]
-    home, path = Path(launch.directory), run.folder.path
-    if not home.is_dir() or home.samefile("."):  # A project that has moved is most likely here.
-        prefix, folder = "", str(run.folder)
+    home, path = Path(launch.directory), run.folder.path.resolve()
+    is_here = not os.path.isdir(home) or home.samefile(".")  # noqa: PTH112 (False, too, where we may not look)
+    if not is_from_python(run):
+        # Not the recorded command, which may say --fresh or name a config that has been edited since.
+        folder = str(run.folder if is_here else path.relative_to(home) if path.is_relative_to(home) else path)
+        words = ["unpause", "submit" if launch.job else "train", "-r", f"./{folder}" if folder[0] == "-" else folder]
+    elif launch.command[0].endswith(".py") and "ipykernel" not in launch.command[0]:
+        words = ["python", *launch.command]
     else:
-        prefix = f"cd {shlex.quote(str(home))} && "
-        folder = str(path.resolve().relative_to(home) if path.resolve().is_relative_to(home) else path.resolve())
-    folder = f"./{folder}" if folder.startswith("-") else folder
-    return prefix + shlex.join(["unpause", "submit" if launch.job else "train", "-r", folder])
+        return None
+    return shlex.join(words) if is_here else f"cd {shlex.quote(str(home))} && {shlex.join(words)}"
+
+
+def is_from_python(run: Summary) -> bool:
+    """Whether `unpause.fit` launched it last. Its config then stands for live objects, which `-r` cannot build."""
+    return bool(run.record.launches) and run.record.launches[-1].command[:1] not in ([], ["unpause"])

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from unpause.report.summary import Summary, timestamp
@@ -26,6 +27,7 @@ class LaunchTime:
     last_step: int
     """The furthest step on record. A killed launch could not write it to run.json."""
     lost_steps: int
+    started: float
     ended: float
 
 
@@ -81,12 +83,15 @@ def account_for(run: Summary) -> TimeAccount:
         last_step = max(launch.first_step, launch.last_step, *(row["step"] for row in rows[index]))
         ended = max([timestamp(launch.ended or launch.started), *(row["time"] for row in rows[index])])
         lost_steps = int(last_step - min(max(kept_until, launch.first_step), last_step))
-        times.append(LaunchTime(_split(rows[index], launch.first_step, kept_until), last_step, lost_steps, ended))
+        seconds = _split(rows[index], launch.first_step, kept_until)
+        # A launch is recorded only once it holds the folder, which may be well after its process began.
+        started = min(timestamp(launch.started), ended - sum(seconds.values()))
+        times.append(LaunchTime(seconds, last_step, lost_steps, started, ended))
         if launch.resumed or last_step > launch.first_step:  # One that died while starting never chose a step.
             kept_until = min(kept_until, launch.first_step)
     times.reverse()
 
-    gaps = (timestamp(after.started) - before.ended for before, after in zip(times, launches[1:], strict=False))
+    gaps = (after.started - before.ended for before, after in pairwise(times))
     return TimeAccount(times, sum(max(gap, 0.0) for gap in gaps), _pace(rows[len(launches) - 1]))
 
 

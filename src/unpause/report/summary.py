@@ -141,6 +141,7 @@ def _check_types(record: RunRecord) -> None:
     for launch in record.launches:
         expected += [(launch.first_step, int), (launch.last_step, int), (launch.reason, str), (launch.outcome, str)]
         expected += [(launch.caveats, list), (launch.changes, list), (launch.versions, dict), (launch.hardware, dict)]
+        expected += [(launch.directory, str), (launch.command, list), *((word, str) for word in launch.command)]
         timestamp(launch.started), timestamp(launch.ended or launch.started)
     if record.status not in STATUSES or not all(isinstance(value, kind) for value, kind in expected):
         raise ValueError("wrong type")

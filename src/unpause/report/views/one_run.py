@@ -14,7 +14,7 @@ from rich.text import Text
 
 from unpause.errors import Refused, did_you_mean
 from unpause.report.curves import CurveReader
-from unpause.report.details import Details, continue_command, read_details
+from unpause.report.details import RESUMABLE, Details, continue_command, is_from_python, read_details
 from unpause.report.goodput import KINDS
 from unpause.report.summary import Summary, summarize
 from unpause.report.views.chart import draw_chart
@@ -202,7 +202,9 @@ def _next_step(run: Summary) -> Iterator[RenderableType]:
         title = "To continue"
     elif run.status == "running":
         title, command = "To pause", f"unpause stop {folder}"
-    elif run.status == "diverged":
+    elif is_from_python(run) and run.status in RESUMABLE:
+        title, command = "To continue", "call unpause.fit again, as before"
+    elif run.status == "diverged" and not is_from_python(run):
         title, command = "To continue, change a setting", f"unpause train -r {folder} --allow-change KEY=VALUE"
     else:
         return
