@@ -122,6 +122,24 @@ def test_bad_request_is_refused_and_leaves_nothing(lab, arguments, message):
     assert not (lab.folder / "stateful/evaluations").exists()
 
 
+@pytest.mark.parametrize(
+    ("aim", "weight"), [(("--run-dir", "ramp"), 8), (("-r", "ramp/checkpoints/step-00000010.ckpt"), 10)]
+)
+def test_train_without_a_fit_stage_evaluates_the_trained_run(lab, aim, weight):
+    before = files_of(lab.folder / "ramp")
+    output = lab.run("train", "train.yaml", *RAMP, *AVERAGED, "stages=[validate,test]", *aim)
+    stored = json.loads((lab.folder / f"ramp/evaluations/test-step-{weight:08d}/results.json").read_text())
+    assert stored["metrics"] == {"test/weight": weight} and "val/loss" in output
+    assert files_of(lab.folder / "ramp") == before
+
+
+def test_train_without_a_fit_stage_finds_an_unnamed_run(lab):
+    lab.run("train", "train.yaml")
+    assert "test/loss" in lab.run("train", "train.yaml", "stages=[test]")
+    assert len(list(lab.folder.glob("runs/*"))) == 1
+
+
+@pytest.mark.slow
 def test_two_ranks_test_as_they_did_after_fit_and_predict_in_order(lab):
     lab.train("wide", *STATEFUL, "stages=[fit,test]", "trainer.devices=2", "trainer.max_epochs=1", ranks=2)
     assert lab.run("test", "wide", ranks=2).count("test/loss") == 1

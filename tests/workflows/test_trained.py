@@ -40,6 +40,7 @@ def test_model_that_makes_its_layers_in_setup_loads(lab):
     assert_same(unpause.load_model(lab.folder / "run").state_dict(), lab.checkpoint("run")["state_dict"])
 
 
+@pytest.mark.slow
 def test_second_stage_holds_the_first_and_resumes_exactly(lab, first):
     settings = ("model._target_=support.evaluated.SecondStage", f"model.first={first.folder / 'run'}")
     lab.train("straight", *settings)
@@ -63,6 +64,7 @@ def test_resume_needs_no_starting_file_and_frozen_weights_never_move(lab, first)
     assert not torch.equal(end["net.3.weight"], start["net.3.weight"])
 
 
+@pytest.mark.slow
 def test_starting_weights_groups_and_schedule_are_exact_from_every_save_point(tmp_path, first):
     from unpause.optim import parameter_groups, warmup_cosine
 

@@ -1,10 +1,15 @@
 """What the test, validate and predict commands share."""
 
 import argparse
+import dataclasses
 import sys
+from typing import TYPE_CHECKING
 
 from unpause.errors import EXIT_FAILED, Failed, Refused
 from unpause.runs.folder import local_path
+
+if TYPE_CHECKING:
+    from unpause.workflows.orders import Order
 
 
 def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +22,19 @@ def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_evaluation(stage: str, arguments: argparse.Namespace, output: str | None = None) -> int:
-    from unpause.workflows.evaluate import Order, evaluate
+    from unpause.workflows.orders import order_for_run
+
+    order = order_for_run(stage, arguments.source, arguments.overrides, arguments.argv)
+    file = None if output is None else local_path(output)
+    return carry_out(dataclasses.replace(order, checkpoint=arguments.checkpoint, ema=arguments.ema, output=file))
+
+
+def carry_out(order: "Order") -> int:
+    from unpause.workflows.evaluate import evaluate
     from unpause.workflows.tracebacks import format_error
 
-    chosen = arguments.source, arguments.overrides, arguments.checkpoint, arguments.ema
     try:
-        evaluate(Order(stage, *chosen, arguments.argv, None if output is None else local_path(output)))
+        evaluate(order)
     except (Refused, Failed, BrokenPipeError):
         raise
     except Exception as error:

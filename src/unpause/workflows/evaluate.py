@@ -15,7 +15,6 @@ from unpause import compat, terminal
 from unpause.bridge.namespace import silence_needless_warnings
 from unpause.bridge.ranks import Ranks
 from unpause.bridge.targets import Builder, is_complaint
-from unpause.config.load import load_stored
 from unpause.config.schema import Config
 from unpause.engine import building
 from unpause.engine.cluster import Cluster
@@ -23,74 +22,53 @@ from unpause.engine.header import say_entry
 from unpause.errors import Refused
 from unpause.runs.choose import choose_checkpoint
 from unpause.runs.files import write_text
-from unpause.runs.folder import RunFolder, find_run
+from unpause.runs.folder import RunFolder
 from unpause.weights.locating import shortened
 from unpause.workflows import predictions
 from unpause.workflows.evaluation import Evaluation
+from unpause.workflows.orders import Order, key_of
 from unpause.workflows.tracebacks import first_user_frame
 from unpause.workflows.trained import Trained
 
-_ONLY_FOR_TRAINING = ("init", "checkpoint", "stages", "guard")
-
-
-@dataclasses.dataclass(frozen=True)
-class Order:
-    """One command line."""
-
-    stage: str
-    run: str
-    overrides: Sequence[str]
-    checkpoint: str | None
-    ema: bool
-    argv: Sequence[str]
-    output: Path | None = None
-
-    @property
-    def overridden(self) -> list[str]:
-        return [word.partition("=")[0].lstrip("+~") for word in self.overrides]
-
 
 def evaluate(order: Order) -> None:
-    _check(order)
-    folder = find_run(order.run)
-    loaded = load_stored(folder.resolved, order.overrides)
-    config = loaded.config
+    folder, config = order.folder, order.loaded.config
+    if order.output is not None and (order.output.suffix not in (".pt", ".jsonl") or order.output.is_dir()):
+        raise Refused(f"-o {order.output}: name a file that ends in .pt or .jsonl.")
     default = "best" if config.test_on == "best" and folder.best.exists() else "last"
-    path = choose_checkpoint(folder, order.checkpoint or default).resolve()
+    path = choose_checkpoint(folder, order.checkpoint or default)
+    path = path.resolve() if path in (folder.best, folder.last) else path  # in a live run these move
     ema = order.ema or (config.ema is not None and config.ema.evaluate == "ema")
+    config = _for_evaluation(config, ema)
 
     with warnings.catch_warnings(), building.importable(config), compat.prepare(config):
         silence_needless_warnings()
-        builder = building.checked_builder(config, Builder(where=loaded.where))
+        builder = building.checked_builder(config, Builder(where=order.loaded.where))
         probe = building.probe_trainer(config, builder)
+        on_gpu = probe.strategy.root_device.type != "cpu"
         with _joined(Cluster(probe), order.argv) as ranks:
-            trained = Trained(folder, ranks.from_first(path), ema)  # a live run's best and last move
-            name = _name(order, trained, ema)
-            with _working_folder(folder, name, ranks) as place:
-                if ranks.is_first:
-                    step = f", step {trained.own['step']:,}" if trained.own else ""
-                    say_entry("weights", f"{trained.path}{step}{', averaged' if ema else ''}")
-                builder = dataclasses.replace(builder, run_dir=str(place))
-                on_gpu = probe.strategy.root_device.type != "cpu"
-                evaluation = Evaluation(_for_evaluation(config, ema), builder, place, on_gpu, trained, order.overridden)
-                facts = {"checkpoint": str(trained.path), "step": trained.own.get("step"), "ema": ema}
-                facts["overrides"] = list(order.overrides)
-                if order.stage == "predict":
-                    _predict(evaluation, ranks, place, order.output, facts)
-                else:
-                    _score(evaluation, order.stage, ranks, place, facts)
+            trained = Trained(folder, ranks.from_first(path), ema)
+            if ranks.is_first:
+                _say_header(order, trained, ema)
+            facts = {"checkpoint": str(trained.path), "step": trained.own.get("step"), "ema": ema}
+            facts["overrides"] = list(order.overrides)
+            overridden = [key_of(word) for word in order.overrides]
+            for stage in order.stages:
+                with _working_folder(folder, _name(stage, order, trained, ema), ranks) as place:
+                    builder = dataclasses.replace(builder, run_dir=str(place))
+                    evaluation = Evaluation(config, builder, place, on_gpu, trained, overridden)
+                    if stage == "predict":
+                        _predict(evaluation, ranks, place, order.output, facts)
+                    else:
+                        _score(evaluation, stage, ranks, place, facts)
 
 
-def _check(order: Order) -> None:
-    for word, key in zip(order.overrides, order.overridden, strict=True):
-        if "=" not in word and not word.startswith("~"):
-            raise Refused(
-                f"{word} is not KEY=VALUE. {order.stage} takes one run; a checkpoint goes after --checkpoint."
-            )
-        if key.partition(".")[0] in _ONLY_FOR_TRAINING:
-            raise Refused(f"{key} only affects training. To choose the weights to {order.stage}, use --checkpoint.")
-    if order.output is not None and (order.output.suffix not in (".pt", ".jsonl") or order.output.is_dir()):
-        raise Refused(f"-o {order.output}: name a file that ends in .pt or .jsonl.")
+def _say_header(order: Order, trained: Trained, ema: bool) -> None:
+    step = f", step {trained.own['step']:,}" if trained.own else ""
+    say_entry("weights", f"{trained.path}{step}{', averaged' if ema else ''}")
+    wandb = order.loaded.config.loggers.get("wandb")
+    if wandb is not None and "_target_" not in wandb and wandb.get("mode") != "disabled":
+        say_entry("wandb", "off; an evaluation is stored only in the run's folder")
 
 
 def _for_evaluation(config: Config, ema: bool) -> Config:
@@ -102,13 +80,13 @@ def _for_evaluation(config: Config, ema: bool) -> Config:
     return config.model_copy(update={"loggers": loggers, "guard": None, "ema": config.ema if both else None})
 
 
-def _name(order: Order, trained: Trained, ema: bool) -> str:
+def _name(stage: str, order: Order, trained: Trained, ema: bool) -> str:
     """The same evaluation gets the same folder, and any other its own."""
     own = trained.own
     which = f"step-{own['step']:08d}" if own and not own["final"] else "final" if own else trained.path.stem
     particular = [*order.overrides, *([] if trained.is_the_runs else [str(trained.path.absolute())])]
     digest = hashlib.sha256(repr(particular).encode()).hexdigest()[:6] if particular else ""
-    return "-".join(filter(None, [order.stage, which, "ema" if ema else "", digest]))
+    return "-".join(filter(None, [stage, which, "ema" if ema else "", digest]))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from unpause import callbacks, compat, loggers, terminal
-from unpause.bridge.internals import loops, saving, steps
+from unpause.bridge.internals import loops, predicting, saving, steps
 from unpause.bridge.namespace import derives_from, import_lightning
 from unpause.bridge.targets import Builder
 from unpause.config.schema import Config
@@ -33,6 +33,7 @@ class Evaluation:
         trainer = self._trainer = building.build_trainer(config, builder, all_callbacks, all_loggers, place, on_gpu)
         compat.adapt(self._objects.model, self._objects.data, trainer, config)
         self._loaders = Loaders(trainer, config.seed, lambda: self._attributes, lambda: None)
+        predicting.accept_positional_batch_size(trainer)
         loops.disable_signal_handling(trainer)
         steps.number_log_rows(trainer)
         loops.on_built(trainer, self._built, self._placed, self._running)
@@ -61,12 +62,7 @@ class Evaluation:
         self.metrics.update({name: value for name, value in values.items() if name not in ("epoch", "step")})
 
     def _built(self) -> None:
-        model = self._trainer.lightning_module
-        roots = {f"callbacks.{name}": callback for name, callback in self._objects.callbacks.items()}
-        roots = {"model": model, "data": self._trainer.datamodule, **roots}
-        # An attribute that training changed must not undo an override of the same name.
-        self._attributes = watch_attributes(roots, self._config, self._overridden)
-        self._has_memory = not any(parameter.is_meta for parameter in model.parameters())
+        self._has_memory = not any(parameter.is_meta for parameter in self._trainer.lightning_module.parameters())
         if self._has_memory:
             self._load()
 
@@ -76,8 +72,13 @@ class Evaluation:
         self._attributes.rebase_moved()
 
     def _load(self) -> None:
-        self._trained.load_into(self._trainer.lightning_module)
+        model = self._trainer.lightning_module
+        self._trained.load_into(model)
         self._trained.load_into_others(self._trainer)
+        roots = {f"callbacks.{name}": callback for name, callback in self._objects.callbacks.items()}
+        roots = {"model": model, "data": self._trainer.datamodule, **roots}
+        # An attribute that training changed must not undo an override of the same name.
+        self._attributes = watch_attributes(roots, self._config, self._overridden)
 
     def _running(self) -> None:
         trainer = self._trainer

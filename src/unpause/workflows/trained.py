@@ -52,13 +52,13 @@ def load_model(run: str | os.PathLike[str], *, checkpoint: Which = "last", ema: 
         for make_layers in lambda: model.setup("fit"), model.configure_model:
             if trained.has_more_layers_than(model):
                 make_layers()
-        attributes = watch_attributes({"model": model}, config)
         trained.load_into(model)
-        trained.restore_attributes(model, attributes)
+        trained.restore_attributes(model, watch_attributes({"model": model}, config))
     return model.eval()
 
 
 def watch_attributes(roots: dict[str, Any], config: Config, overridden: Iterable[str] = ()) -> Attributes:
+    """Comes after the loading hooks, or restoring would undo what they set."""
     present = {name: root for name, root in roots.items() if root is not None}
     return Attributes(present, int(config.state.limit_mb * 2**20), [*config.state.exclude, *overridden])
 

@@ -17,10 +17,12 @@ signals, acted on at the next save point:
 
 import argparse
 import dataclasses
+import signal
 import sys
 import time
 
 from unpause.cli.config_options import add_config_arguments, read_request
+from unpause.cli.evaluation_options import carry_out
 from unpause.errors import EXIT_FAILED, Failed, Refused
 
 
@@ -52,6 +54,15 @@ def run(arguments: argparse.Namespace) -> int:
             profile=arguments.profile,
             log_level=arguments.log_level,
         )
+        from unpause.workflows.orders import order_for_request
+
+        if (order := order_for_request(request)) is not None:
+            # An evaluation has nothing to save, so these end it at once.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            for note in request.loaded.notes:
+                print(note)
+            return carry_out(order)
         from unpause.workflows.tracebacks import format_error
         from unpause.workflows.train import train
 

@@ -1,0 +1,69 @@
+"""What to evaluate: from a test, validate or predict command, or from a `train` command that has no `fit` stage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from unpause.config.load import load_stored
+from unpause.config.request import LoadedConfig, Request
+from unpause.errors import Refused
+from unpause.runs.folder import RunFolder, find_run, local_path
+from unpause.runs.identity import chosen_settings, differences, result_settings
+from unpause.runs.locate import is_ours, locate, run_of_checkpoint
+
+
+@dataclass(frozen=True)
+class Order:
+    stages: Sequence[str]
+    folder: RunFolder
+    loaded: LoadedConfig
+    overrides: Sequence[str]
+    """How `loaded` differs from the run's own config, as KEY=VALUE."""
+    argv: Sequence[str]
+    """What further ranks run."""
+    checkpoint: str | None = None
+    ema: bool = False
+    output: Path | None = None
+    """Where a copy of the predictions goes."""
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def order_for_run(stage: str, run: str, overrides: Sequence[str], argv: Sequence[str]) -> Order:
+    folder = find_run(run)
+    for word in overrides:
+        if "=" not in word and not word.startswith("~"):
+            raise Refused(f"{word} is not KEY=VALUE. {stage} takes one run; a checkpoint goes after --checkpoint.")
+        if _only_trains(key_of(word)):
+            raise Refused(f"{key_of(word)} only affects training. To choose the weights, use --checkpoint.")
+    return Order([stage], folder, load_stored(folder.resolved, overrides), overrides, argv)
+
+
+def order_for_request(request: Request) -> Order | None:
+    """None unless the request only evaluates, and names a run that has trained."""
+    config, resume = request.loaded.config, request.destination.resume
+    if "fit" in config.stages or request.fresh or (resume is not None and not is_ours(resume)):
+        return None
+    owner = None if resume is None else run_of_checkpoint(local_path(resume))
+    for folder in [owner] if owner else _possible_runs(request):
+        if folder.final.exists() or folder.step_checkpoints():
+            found = differences(result_settings(folder.read_record().config), result_settings(config.plain()))
+            overrides = [f"{change.key}={change.now}" for change in found if not _only_trains(change.key)]
+            return Order(
+                config.stages, folder, request.loaded, overrides, request.command[1:], resume if owner else None
+            )
+    return None
+
+
+def _only_trains(key: str) -> bool:
+    return key.partition(".")[0] in ("init", "checkpoint", "stages", "guard")
+
+
+def _possible_runs(request: Request) -> list[RunFolder]:
+    """An unnamed run's name depends on its stages. With init.from, the user may mean to test those weights."""
+    config = request.loaded.config
+    trainings = [] if config.init and config.init.sources else [["fit"], ["fit", *config.stages]]
+    variants = [config.model_copy(update={"stages": stages}) for stages in (config.stages, *trainings)]
+    return [locate(request.destination, request.loaded.stem, chosen_settings(one)).folder for one in variants]
