@@ -118,6 +118,13 @@ def test_frequencies_share_out_the_batches_and_their_schedulers():
     assert [optimizer.param_groups[0]["lr"] for optimizer in trainer.optimizers] == [0.125, 0.5]
 
 
+def test_old_model_trains_in_training_mode_throughout():
+    model = TwoRamps()
+    model.pretrained = nn.Dropout().eval()
+    fit(model)
+    assert model.pretrained.training
+
+
 def test_lone_optimizer_leaves_the_default_of_optimizer_idx():
     class Optional(Ramp):
         def training_step(self, batch, batch_idx, optimizer_idx=None):

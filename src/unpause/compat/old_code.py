@@ -35,6 +35,8 @@ def shim_old_code(model: Any, data: Any, trainer: Any) -> None:
 
     epoch_ends = {hook: function for hook in _EPOCH_ENDS if (function := own_method(model, hook))}
     keep_outputs = "training_epoch_end" in epoch_ends or any(map(_wants_outputs, (model, *trainer.callbacks)))
+    if turns or epoch_ends or old_hooks(model, 0) or _may_return_results(model):
+        _train_every_module(model)
     _shim_hooks(model, 0, recall, list(epoch_ends))
     if data is not None:
         _shim_hooks(data, 0, recall, [])
@@ -54,6 +56,14 @@ def shim_old_code(model: Any, data: Any, trainer: Any) -> None:
         if epoch_ends:
             announce(f"{type(model).__name__} has {', '.join(epoch_ends)}, for which the steps' outputs are gathered")
         trainer.callbacks.insert(0, EpochOutputs(model, epoch_ends, keep_outputs))
+
+
+def _train_every_module(model: Any) -> None:
+    """Lightning 1.x called `train()` when a fit began. Today it keeps each module's mode as it was built."""
+    resting = [module for module in model.modules() if not module.training]
+    model.train()
+    if any(module.training for module in resting):
+        announce("modules that were built in eval mode are put in training mode, as Lightning 1.x did")
 
 
 def _may_return_results(model: Any) -> bool:
