@@ -4,6 +4,7 @@ import copy
 
 import pytorch_lightning as pl
 import torch
+from support import models
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -151,3 +152,65 @@ def fitted(make_model, *callbacks, **settings):
 
 def assert_same(one, other):
     torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+class Eventful(models.Model):
+    """Steps 3 and 4 are bad, each in its own way and on the last rank only. It draws pictures, and has a twin."""
+
+    def __init__(self):
+        super().__init__()
+        self.twin = copy.deepcopy(self.net).requires_grad_(False)
+        self.gain = 1.0
+
+    def loss(self, batch):
+        ids, x, y = batch
+        is_last_rank = self.training and self.global_rank == self.trainer.world_size - 1
+        step = self.global_step + 1 if is_last_rank else None
+        loss = super().loss((ids, x * NAN if step == 3 else x * self.gain, y))
+        return loss + self.net[0].weight.new_empty(0).mean() if step == 4 else loss
+
+    def log_images(self, batch, split):
+        seen = self.all_gather(self.net(batch[1]).mean()).mean()
+        return {"noise": torch.rand(2, 3, 4, 4) * seen, "clip": torch.rand(1, 3, 2, 4, 4), "words": ["*one*", "two"]}
+
+
+class Sharded(Eventful):
+    def configure_model(self):
+        from torch.distributed.fsdp import FSDPModule, fully_shard
+
+        if not isinstance(self.net, FSDPModule):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def loss(self, batch):
+        ids, x, y = batch
+        is_bad = self.training and (self.global_rank, self.global_step) == (self.trainer.world_size - 1, 2)
+        return models.Model.loss(self, (ids, x * NAN if is_bad else x, y))
+
+
+class Writing(Eventful):
+    """Uses its logger directly, on an axis of its own."""
+
+    def on_train_batch_end(self, *_):
+        assert isinstance(self.logger, pl.loggers.TensorBoardLogger | pl.loggers.WandbLogger)
+        assert self.logger.save_dir == self.trainer.default_root_dir
+        if isinstance(self.logger, pl.loggers.TensorBoardLogger):
+            self.logger.experiment.add_scalar("own", 1.0, 100 * self.global_step)
+        else:
+            self.logger.experiment.log({"own": 1.0})
+
+
+class Shifting(models.Data):
+    """Its samples depend on the epoch that the dataset was told."""
+
+    class Items(models.Items):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            index, x, y = super().__getitem__(index)
+            return index, x + self.epoch, y
+
+    def train_dataloader(self):
+        return DataLoader(self.Items(self.size), self.batch_size, shuffle=True)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 from unpause.bridge.namespace import NAMES, derives_from
@@ -18,7 +19,7 @@ from unpause.runs.folder import RunFolder
 def check_config(config: Config) -> None:
     """Refuses an unknown logger or key, and a missing package. It imports none of them."""
     for name, values in config.loggers.items():
-        if not is_node(values):
+        if isinstance(values, Mapping) and not is_node(values):
             checked_settings(name, values)
 
 
@@ -26,7 +27,7 @@ def from_config(config: Config, folder: RunFolder, step: int, namespace: str = N
     """`step` counts the steps already done. A built-in logger touches no file before the Trainer starts."""
     loggers = []
     for name, values in config.loggers.items():
-        if is_node(values):
+        if is_node(values) or not isinstance(values, Mapping):  # from Python, it may be built already
             loggers.append(_from_node(values, f"loggers.{name}", Builder(namespace, str(folder.path))))
             continue
         settings = checked_settings(name, values)
@@ -39,7 +40,7 @@ def from_config(config: Config, folder: RunFolder, step: int, namespace: str = N
     return loggers
 
 
-def _from_node(node: dict[str, Any], key: str, builder: Builder) -> Any:
+def _from_node(node: Any, key: str, builder: Builder) -> Any:
     builder.check(node, key)
     logger = builder.build(node, key)
     if not derives_from(logger, "Logger"):
@@ -50,4 +51,5 @@ def _from_node(node: dict[str, Any], key: str, builder: Builder) -> Any:
 @functools.cache
 def _on_lightning(behaviour: type, namespace: str, base: str) -> type:
     """Models test their logger's class, under the name by which they import Lightning."""
-    return type(behaviour.__name__, (behaviour, getattr(importlib.import_module(f"{namespace}.loggers"), base)), {})
+    bases = behaviour, getattr(importlib.import_module(f"{namespace}.loggers"), base)
+    return type(behaviour.__name__, bases, {"__module__": behaviour.__module__})

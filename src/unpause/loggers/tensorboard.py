@@ -4,6 +4,7 @@ import contextlib
 import os
 import textwrap
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,9 @@ class TensorBoard:
         self._events = folder.logs / "tensorboard"
         self._marks = self._events / "checkpoints.jsonl"
         self._writer: Any = None
-        self._is_broken = False
+        self._earlier: list[Path] = []
+        """The event files of other launches."""
+        self._is_settled = self._is_broken = False
 
     @property
     def log_dir(self) -> str:
@@ -69,33 +72,56 @@ class TensorBoard:
                 with self._marks.open("ab") as marks:
                     marks.write(encode_row({"point": self._point(step), "lengths": lengths}))
 
+    def settle(self, resumed: bool) -> None:
+        """The launch can no longer be refused, and metrics.jsonl ends where the run goes on."""
+        if self._writer is None:
+            return
+        self._is_settled = True
+        with self._surviving_full_disk(), generators_kept():
+            if resumed:
+                self._drop_own_files()  # what the start hooks wrote is in the earlier ones
+                self._begin_after_earlier()
+            else:
+                for path in *self._earlier, self._marks:
+                    path.unlink(missing_ok=True)
+            if not (resumed and self._earlier):
+                self._write_history(resumed)
+
     def close(self, failed: bool = False) -> None:
         if self._writer is not None:
             with self._surviving_full_disk():
-                self._writer.close()
+                self._writer.close() if self._is_settled else self._drop_own_files()
 
     def _open(self) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._events.mkdir(parents=True, exist_ok=True)
-        is_cut = self._cut_back()
-        earlier = self._event_files()
-        # Readers order the files by name, which begins with the second of its creation.
-        if any(path.name.startswith(f"events.out.tfevents.{int(time.time())}") for path in earlier):
-            time.sleep(1 - time.time() % 1)
-        # Readers ignore the first purge that they meet, so the first file holds one too.
-        purge_step = 0 if not earlier else None if is_cut else self._first_step + 1
+        self._earlier = self._event_files()
+        # Readers ignore the first purge that they meet, so the first file holds one that purges nothing.
         self._writer = SummaryWriter(
-            self.log_dir, purge_step=purge_step, flush_secs=self._options.flush_secs, max_queue=self._options.max_queue
+            self.log_dir,
+            purge_step=0 if self._first_step == 0 else None,
+            flush_secs=self._options.flush_secs,
+            max_queue=self._options.max_queue,
         )
-        if not earlier:
-            self._write_history()
 
-    def _write_history(self) -> None:
-        """For a run that was forked, or began without this logger."""
+    def _drop_own_files(self) -> None:
+        self._writer.close()  # its next event opens another file
+        for path in set(self._event_files()) - set(self._earlier):
+            path.unlink()
+
+    def _begin_after_earlier(self) -> None:
+        self._writer.purge_step = 0 if not self._earlier else None if self._cut_back() else self._first_step + 1
+        # Readers order the files by name, which begins with the second of its creation.
+        if any(path.name.startswith(f"events.out.tfevents.{int(time.time())}") for path in self._earlier):
+            time.sleep(1 - time.time() % 1)
+        # This opens the file, before the media thread can.
+        self._writer.add_text("launches", f"Resumed at step {self._first_step}", self._first_step + 1)
+
+    def _write_history(self, resumed: bool) -> None:
+        """There are rows already in a run that was forked, or began without this logger."""
         if self._folder.resolved.exists():
             self._writer.add_text("config", textwrap.indent(self._folder.resolved.read_text("utf-8"), "    "), 0)
-        for row in read_rows(self._folder.metrics):
+        for row in read_rows(self._folder.metrics) if resumed else ():
             step = row.pop("step", 0)
             for name, value in row.items():
                 with contextlib.suppress(TypeError, ValueError):
@@ -105,10 +131,10 @@ class TensorBoard:
         """Returns whether the files now end where the run goes on."""
         marks, point = list(read_rows(self._marks)), self._point(self._first_step)
         ends = [at for at, mark in enumerate(marks) if mark.get("point") == point]
-        if self._first_step > 0 and not ends:
+        if not ends:
             return False
-        kept = marks[: ends[-1] + 1][-_MARKS_KEPT:] if ends else []
-        lengths = kept[-1]["lengths"] if kept else {}
+        kept = marks[: ends[-1] + 1][-_MARKS_KEPT:]
+        lengths = kept[-1]["lengths"]
         for path in self._event_files():
             if (length := lengths.get(str(path.relative_to(self._events)))) is None:
                 path.unlink()
@@ -125,7 +151,7 @@ class TensorBoard:
         return list(self._events.rglob("events.out.tfevents.*"))
 
     @contextlib.contextmanager
-    def _surviving_full_disk(self) -> Any:
+    def _surviving_full_disk(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:

@@ -1,0 +1,144 @@
+import csv
+import json
+import sys
+
+import pytest
+from support import models
+from support.toolkit import Rows
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as PluginAccumulator
+
+import unpause
+from unpause import loggers
+from unpause.config.load import check_config
+from unpause.loggers.csv import CsvCopy
+from unpause.runs.folder import RunFolder
+
+SETTINGS = "model._target_=support.toolkit.Writing", "loggers=[csv,tensorboard]", "media.every=4", "checkpoint.every=3"
+
+
+def events(run):
+    return EventAccumulator(str(run / "logs/tensorboard"), {"scalars": 0, "images": 0}).Reload()
+
+
+def assert_each_row_once(lab, run):
+    rows, board = lab.metrics(run), events(lab.folder / run)
+    served = PluginAccumulator(str(lab.folder / run / "logs/tensorboard"), tensor_size_guidance={"scalars": 0}).Reload()
+    with (lab.folder / run / "metrics.csv").open() as file:
+        table = list(csv.DictReader(file))
+    assert [int(line["step"]) for line in table] == sorted({row["step"] for row in rows})
+    for name in {name for row in rows for name in row} - {"step", "epoch"}:
+        steps, values = zip(*((row["step"], float(row[name])) for row in rows if name in row), strict=True)
+        assert tuple(event.step for event in board.Scalars(name)) == steps, name
+        assert tuple(event.step for event in served.Tensors(name)) == steps, name
+        assert [event.value for event in board.Scalars(name)] == pytest.approx(values, nan_ok=True)
+        assert [(int(line["step"]), line[name]) for line in table if line[name]] == [
+            (row["step"], str(row[name])) for row in rows if name in row
+        ]
+
+
+def test_each_step_appears_once_after_kills_and_an_extension(lab):
+    for stop in "KILL@2", "KILL@6", "KILL@6":
+        lab.train("run", *SETTINGS, "checkpoint.background=false", stop=stop, expect=None)
+    lab.train("run", *SETTINGS)
+    lab.train("run", *SETTINGS, "trainer.max_epochs=4")
+    assert_each_row_once(lab, "run")
+    board = events(lab.folder / "run")
+    assert [event.step for event in board.Scalars("own")] == list(range(100, 1700, 100))
+    assert [event.step for event in board.Images("train/noise")] == [4, 8, 12, 16]
+    assert board.Images("train/clip")[0].encoded_image_string.startswith(b"GIF")
+    assert board.Tensors("train/words/text_summary")[0].tensor_proto.string_val == [b"    *one*\n    two"]
+
+
+def test_refused_resume_leaves_the_event_files_alone(lab):
+    def stored():
+        return {path: path.read_bytes() for path in (lab.folder / "run/logs/tensorboard").iterdir()}
+
+    lab.train("run", *SETTINGS, "checkpoint.background=false", stop="KILL@6", expect=None)
+    before = stored()
+    assert "global batch" in lab.train("run", *SETTINGS, "trainer.accumulate_grad_batches=2", expect=2)
+    assert stored() == before
+
+
+def test_tensorboard_purges_when_it_has_lost_its_marks(lab):
+    lab.train(
+        "run", *SETTINGS, "loggers.tensorboard.max_queue=1", "checkpoint.background=false", stop="KILL@6", expect=None
+    )
+    (lab.folder / "run/logs/tensorboard/checkpoints.jsonl").unlink()
+    lab.train("run", *SETTINGS)
+    served = PluginAccumulator(str(lab.folder / "run/logs/tensorboard")).Reload()
+    assert [event.step for event in served.Tensors("train/loss_step")] == list(range(1, 13))
+
+
+def test_loggers_added_later_hold_the_whole_run_and_change_nothing(lab):
+    lab.train("plain")
+    lab.train("run", stop="TERM@5", expect=75)
+    assert ": exact" in lab.train("run", "loggers=[csv,tensorboard]")
+    assert_each_row_once(lab, "run")
+    lab.assert_same("plain", "run")
+
+
+def test_csv_follows_its_source_row_by_row(tmp_path):
+    source, target = tmp_path / "metrics.jsonl", tmp_path / "metrics.csv"
+    copy = CsvCopy(source, target)
+    rows = [
+        {"step": 1, "a": 1},
+        {"step": 2, "a": 2},
+        {"step": 2, "b,c": "nan"},
+        {"step": 3, "a": 3},
+        {"step": 3, "b,c": 0},
+    ]
+    for row in [*rows, {"step": 3, "a": 4}]:
+        for half in json.dumps(row)[:5], json.dumps(row)[5:] + "\n":
+            with source.open("a") as file:
+                file.write(half)
+            copy.update()
+    assert target.read_text().splitlines() == ['step,epoch,a,"b,c"', "1,,1,", "2,,2,nan", "3,,3,0", "3,,4,"]
+
+
+def test_any_other_logger_gets_the_same_steps(tmp_path):
+    class Steps(Rows):
+        def log_metrics(self, metrics, step=None):
+            super().log_metrics({"step": step, **metrics})
+
+    trainer = {"max_epochs": 1, "accelerator": "cpu", "log_every_n_steps": 2}
+    run = unpause.fit(models.Model, models.Data, run_dir=tmp_path, trainer=trainer, loggers={"own": Steps})
+    assert run.model.logger.rows == list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))
+
+
+def build(folder, named, *namespace):
+    return loggers.from_config(
+        check_config({"model": {"_target_": "a.b"}, "loggers": named}), RunFolder(folder), 0, *namespace
+    )
+
+
+def test_logger_has_the_class_of_the_models_lightning_and_waits_to_write(tmp_path):
+    from lightning.pytorch.loggers import TensorBoardLogger
+
+    (logger,) = build(tmp_path, {"tensorboard": {}}, "lightning.pytorch")
+    assert isinstance(logger, TensorBoardLogger) and logger.save_dir == str(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [
+        ({"tensorbord": {}}, r"Did you mean loggers\.tensorboard\?"),
+        ({"wandb": {"projct": "a"}}, r"Did you mean loggers\.wandb\.project\?"),
+        ({"wandb": {"offline": True}}, r"loggers\.wandb\.mode=offline"),
+        ({"wandb": {"mode": "off"}}, "'online', 'offline' or 'disabled'"),
+        ({"wandb": {"id": "a/b"}}, "allows none of"),
+        ({"tensorboard": {"save_dir": "a"}}, "remove the key"),
+        ({"csv": {"name": "a"}}, "takes no settings"),
+        ({"own": {"_target_": "collections.Counter"}}, "must be a Lightning Logger"),
+    ],
+)
+def test_wrong_settings_are_refused_with_the_fix(named, message, tmp_path):
+    with pytest.raises(unpause.Refused, match=message):
+        build(tmp_path, named)
+
+
+def test_missing_package_is_refused_with_the_extra_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(unpause.Refused, match=r"pip install 'unpause\[wandb\]'"):
+        build(tmp_path, {"wandb": {}})
