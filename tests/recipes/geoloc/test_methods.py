@@ -87,7 +87,7 @@ def test_density_of_a_trained_model_integrates_to_one_and_agrees_with_its_sample
         optimizer.step()
     model.eval().requires_grad_(False)
     grid = even_grid(3000)
-    condition = model.encode(["a"]).expand(len(grid), -1)
+    condition = model.encoder(["a"]).expand(len(grid), -1)
     mass = model.method.log_density(model.field(condition, 0), grid, steps=24).exp() * 4 * math.pi / len(grid)
     assert mass.sum().item() == pytest.approx(1, abs=0.01)
 

@@ -34,6 +34,8 @@ def split_of(key: str) -> str:
 
 
 class Places(pl.LightningDataModule):
+    embedding_size: int | None = None
+
     def __init__(self, batch_size: int, num_workers: int) -> None:
         super().__init__()
         self.batch_size = batch_size
@@ -84,12 +86,15 @@ class Embeddings(Places):
     No place, to a hundredth of a degree, is in two splits. `unplaced` is a file of `embeddings` for `predict`.
     """
 
-    def __init__(self, path: str | None, batch_size: int = 256, num_workers: int = 0, unplaced: str | None = None):
+    def __init__(
+        self, path: str | None, batch_size: int = 256, num_workers: int = 0, unplaced: str | None = None
+    ) -> None:
         super().__init__(batch_size, num_workers)
         if path is None:
             raise Refused("Add data.path=FILE.npz, a file with the arrays embeddings, latitude and longitude.")
         self.unplaced = unplaced
         embeddings, *coordinates = read_arrays(path, "embeddings", "latitude", "longitude")
+        self.embedding_size = embeddings.shape[1]
         if any(array.shape != embeddings.shape[:1] for array in coordinates):
             raise Refused(f"{path}: latitude and longitude must each hold {len(embeddings)} numbers, one an embedding.")
         degrees = torch.stack(coordinates, -1)
@@ -102,7 +107,10 @@ class Embeddings(Places):
     def predict_dataloader(self) -> DataLoader:
         if self.unplaced is None:
             raise Refused("There is nothing to place. Add data.unplaced=FILE.npz, a file with the array embeddings.")
-        return self.loader(read_arrays(self.unplaced, "embeddings")[0])
+        [embeddings] = read_arrays(self.unplaced, "embeddings")
+        if embeddings.shape[1] != self.embedding_size:
+            raise Refused(f"{self.unplaced} has embeddings of size {embeddings.shape[1]}, not {self.embedding_size}.")
+        return self.loader(embeddings)
 
 
 def read_arrays(path: str, *names: str) -> list[Tensor]:

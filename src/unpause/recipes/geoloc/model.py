@@ -13,7 +13,7 @@ from torchmetrics import CatMetric
 from unpause import Refused
 from unpause.optim import parameter_groups, warmup_cosine
 from unpause.recipes.geoloc import maps, sphere
-from unpause.recipes.geoloc.data import read_towns
+from unpause.recipes.geoloc.data import Places, read_towns
 from unpause.recipes.geoloc.methods import METHODS, Field, RiemannianFlow, level_at
 from unpause.recipes.geoloc.network import NameEncoder, Network
 
@@ -54,12 +54,11 @@ class Geolocator(pl.LightningModule):
         self.network = Network(embedding_size or name_size, width, depth, expansion)
         self.guesses, self.truths = CatMetric(nan_strategy="disable"), CatMetric(nan_strategy="disable")
 
-    def encode(self, clues: Clues) -> Tensor:
-        size = clues.shape[1] if isinstance(clues, Tensor) else None
-        if size != self.hparams["embedding_size"]:
-            given = f"embeddings of size {size}" if size else "names"
-            raise Refused(f"The data holds {given}, which need a model with model.embedding_size={size or 'null'}.")
-        return self.encoder(clues)
+    def setup(self, stage: str) -> None:
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, Places) and data.embedding_size != self.hparams["embedding_size"]:
+            given = f"embeddings of size {data.embedding_size}" if data.embedding_size else "names"
+            raise Refused(f"The data holds {given}. Set model.embedding_size={data.embedding_size or 'null'}.")
 
     def field(self, condition: Tensor, guidance: float) -> Field:
         """Guidance exaggerates the difference that the condition makes."""
@@ -75,19 +74,19 @@ class Geolocator(pl.LightningModule):
     @torch.no_grad()
     def guess(self, clues: Clues) -> Tensor:
         """One guided guess for each clue."""
-        return self.sample(self.encode(clues), self.hparams["guidance"])
+        return self.sample(self.encoder(clues), self.hparams["guidance"])
 
     @torch.no_grad()
     def clouds(self, clues: Clues, count: int = 300) -> Tensor:
         """(clues, count, 3) guesses without guidance, whose spread shows how sure the model is."""
-        return torch.stack([self.sample(one.expand(count, -1), guidance=0) for one in self.encode(clues)]).cpu()
+        return torch.stack([self.sample(one.expand(count, -1), guidance=0) for one in self.encoder(clues)]).cpu()
 
     def sample(self, condition: Tensor, guidance: float) -> Tensor:
         noise = self.method.noise(len(condition), self.device)
         return self.method.sample(self.field(condition, guidance), noise, self.hparams["sampling_steps"])
 
     def loss(self, clues: Clues, places: Tensor) -> Tensor:
-        condition = self.encode(clues)
+        condition = self.encoder(clues)
         if self.training:  # guidance needs the network to work without a condition too
             condition = condition * (torch.rand_like(places[:, :1]) >= self.hparams["condition_dropout"])
         level = level_at(torch.rand_like(places[:, :1]))
@@ -109,7 +108,7 @@ class Geolocator(pl.LightningModule):
         if isinstance(self.method, RiemannianFlow):  # the other methods' densities are in space, not on the sphere
             clues, places = batch
             with torch.inference_mode(False), torch.no_grad():  # the divergence needs autograd
-                field = self.field(self.encode(clues).clone(), guidance=0)
+                field = self.field(self.encoder(clues).clone(), guidance=0)
                 log_density = self.method.log_density(field, places, self.hparams["sampling_steps"])
             self.log("test/nll", -log_density.mean(), batch_size=len(places), sync_dist=True)
 
