@@ -268,7 +268,7 @@ def batches():
 
 
 def long_and_short(mode, short=None):
-    return CombinedLoader([shuffled(), short or DataLoader(Items(5), BATCH, shuffle=True)], mode)
+    return CombinedLoader([shuffled(), shuffled(Items(5)) if short is None else short], mode)
 
 
 LIMITED = {"limit_train_batches": 3}

@@ -18,7 +18,18 @@ CONSTANTS = ATOMS | {bytes, complex, range, slice, torch.dtype, torch.device, to
 
 # Their objects lead outside the process or belong to the Trainer, and hold nothing that training reads back.
 _SERVICES = frozenset(
-    {"logging", "weakref", "_thread", "threading", "multiprocessing", "concurrent", "mmap", "zipfile", "tarfile", "sqlite3"}
+    {
+        "logging",
+        "weakref",
+        "_thread",
+        "threading",
+        "multiprocessing",
+        "concurrent",
+        "mmap",
+        "zipfile",
+        "tarfile",
+        "sqlite3",
+    }
     | {"tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "mlflow", "matplotlib", "h5py", "lmdb", "unpause"}
 )
 _TORCH_SERVICES = ("torch.utils.hooks", "torch.utils.tensorboard", "torch.cuda", "torch.distributed", "torch.profiler")
