@@ -77,9 +77,20 @@ def _load(arguments: argparse.Namespace, resume: str | None) -> LoadedConfig:
     flags = read_flags(arguments, None)
     names_tree = flags.config_path or flags.config_name
     has_preset = len(files) + len(overrides) < len(words)
+    if files and not names_tree and not any(map(_names_a_model, files)) and (folder / "config.yaml").is_file():
+        return load_config(words, dataclasses.replace(flags, saved_configs=(str(folder / "config.yaml"),)))
     if files or names_tree or (has_preset and not all(map(_fits_a_stored_config, overrides))):
         return load_config(words, flags)
     return load_stored(folder / "resolved.yaml", overrides, flags)
+
+
+def _names_a_model(file: str) -> bool:
+    """A file that does not is a patch to the run's own config."""
+    from unpause.config.keys import lookup
+    from unpause.config.sources import read_source
+
+    values = read_source(file).values
+    return any(lookup(values, key) for key in ("model._target_", "model.target", "model.class_path", "defaults", "fit"))
 
 
 def _fits_a_stored_config(override: str) -> bool:

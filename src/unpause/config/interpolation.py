@@ -89,7 +89,7 @@ class Interpolator:
     ) -> None:
         """`environment` has defaults for environment variables."""
         self._tree, self._origins = tree, origins
-        self._resolvers = {
+        self._resolvers: dict[str, Callable[..., Any]] = {
             "oc.env": functools.partial(_variable, {**(environment or {}), **os.environ}),
             "oc.decode": _decode,
             "eval": _evaluate,
@@ -211,7 +211,7 @@ class Interpolator:
 
     def _call(self, name: str, arguments: tuple[Any, ...], place: Place) -> Any:
         resolvers: dict[str, Callable[..., Any]] = {
-            "oc.select": lambda key, default=None: self._select(key, default, place),
+            "oc.select": functools.partial(self._select, place),
             "oc.dict.keys": lambda key: list(dict(self._find(key, place))),
             "oc.dict.values": lambda key: list(dict(self._find(key, place)).values()),
             **self._resolvers,
@@ -225,7 +225,7 @@ class Interpolator:
         except ValueError as error:
             raise _Unresolvable(f"{error}.") from None
 
-    def _select(self, key: str, default: Any, place: Place) -> Any:
+    def _select(self, place: Place, key: str, default: Any = None) -> Any:
         try:
             found = self._find(key, place)
         except _NotFound:

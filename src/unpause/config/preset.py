@@ -40,8 +40,8 @@ class Preset:
     def complete(self, flags: Flags, with_tree: bool) -> Flags:
         """The flags, with those that the script had built in."""
         names = ("config_path", "config_name", "model") if with_tree else ("model",)
-        built_in = {name: self.script.get(name) for name in names}
-        return dataclasses.replace(flags, **{name: getattr(flags, name) or value for name, value in built_in.items()})
+        completed: dict[str, Any] = {name: getattr(flags, name) or self.script.get(name) for name in names}
+        return dataclasses.replace(flags, **completed)
 
     def applied_to(self, written: Document) -> tuple[Document, list[str]]:
         """The user's config without the placeholders that the script always replaced, and a line about each."""

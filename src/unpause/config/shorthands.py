@@ -50,7 +50,9 @@ def by_name(entries: Any, section: str) -> dict[str, Any]:
             ((name, entry),) = entry.items()
             entry = {} if entry is None else entry
         else:
-            name = _name_of(_class_of(entry) or len(named) if isinstance(entry, Mapping) else type(entry))
+            is_value = isinstance(entry, int | float | list | None)
+            target = _class_of(entry) if isinstance(entry, Mapping) else None if is_value else type(entry)
+            name = _name_of(target or len(named))
         named[_unused(str(name), named)] = entry
     return named
 

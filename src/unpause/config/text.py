@@ -97,7 +97,8 @@ def read_yaml(path: Path, label: str | None = None, may_be_list: bool = False) -
         raise Refused(
             f"{label} is not a config. Write it as `key: value` lines, such as `model: {{_target_: my.Model}}`."
         )
-    return Document({} if values is None else values, {key: f"{label}, line {line}" for key, line in lines.items()})
+    top: Any = {} if values is None else values
+    return Document(top, {key: f"{label}, line {line}" for key, line in lines.items()})
 
 
 def parse_value(text: str) -> Any:
@@ -193,8 +194,8 @@ def _check_keys(node: yaml.Node, key: str) -> Iterator[tuple[str, int]]:
             yield from _check_keys(value, child)
 
 
-def _problem(text: str, place: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=text, problem_mark=place.start_mark)
+def _problem(text: str, event_or_node: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=event_or_node.start_mark)
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str, label: str) -> str:

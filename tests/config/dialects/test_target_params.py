@@ -143,6 +143,14 @@ def test_continued_run_takes_overrides_in_its_style_and_keeps_that_style():
     assert again.written["model"]["target"] == "my.first_stage.Model"
 
 
+def test_file_without_a_model_patches_the_continued_runs_config():
+    loaded = request("-b old.yaml --scale_lr").loaded
+    write("logs/a/resolved.yaml", dump_yaml(loaded.config.plain()))
+    write("logs/a/config.yaml", dump_yaml(loaded.written))
+    write("longer.yaml", "lightning: {trainer: {max_epochs: 7}}")
+    assert native("-r logs/a -b longer.yaml") == loaded.config.plain() | {"trainer": {"max_epochs": 7}}
+
+
 def test_old_scripts_folder_gives_its_configs():
     write("logs/a/configs/2020-project.yaml", "model: {target: my.Model, params: {}}")
     write("logs/a/configs/2020-lightning.yaml", "lightning: {callbacks: {ignore_keys_callback: {target: my.Ignore}}}")

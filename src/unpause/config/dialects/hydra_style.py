@@ -191,6 +191,7 @@ def _what_was_mapped(tree: dict[str, Any], context: Context, out: Translation) -
         if source and not is_detail and key != source and lookup(out.native, key) is not None:
             moves.setdefault(source, key)
     mapped = {source.partition(".")[0] for source in out.sources.values()} | {*_SHARED, *out.own, "ckpt_path", "logger"}
+    mapped |= {"train"} if isinstance(tree.get("train"), bool) else set()
     note = "Read as a Hydra config" + (": " + ", ".join(f"{old} -> {new}" for old, new in moves.items())) * bool(moves)
     if context.model and ":" not in context.model:
         return f"{note}. The model gets the whole config."

@@ -26,7 +26,7 @@ def is_lightnings(node: dict[str, Any], *classes: str) -> bool:
 def add_trainer(section: Any, source: str, context: Context, out: Translation) -> dict[str, Any]:
     """Returns the callbacks and the logger that stood among the arguments."""
     trainer = context.mapping(section, source)
-    inside = {name: trainer.pop(name) for name in ("callbacks", "logger") if name in trainer}
+    inside: dict[str, Any] = {name: trainer.pop(name) for name in ("callbacks", "logger") if name in trainer}
     if "_target_" in trainer and not is_lightnings(trainer, "Trainer"):
         problem = f"{source}._target_ is {needed(trainer['_target_'])}, and only Lightning's own Trainer is supported."
         raise context.refusal(f"{source}._target_", f"{problem} Move what it adds into a callback.")
