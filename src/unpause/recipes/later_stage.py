@@ -1,0 +1,64 @@
+"""A model that builds on the frozen network of an earlier run."""
+
+from typing import Any, ClassVar
+
+import pytorch_lightning as pl
+from torch import nn
+
+import unpause
+from unpause import Refused
+
+
+class LaterStage(pl.LightningModule):
+    """Holds the earlier run's `network` as `self.earlier`, with the sizes that it was trained at.
+
+    Checkpoints carry its weights and its `settings`, so only the first launch needs the earlier run.
+    """
+
+    recipe: ClassVar[str]
+    earlier_recipe: ClassVar[str]
+    """Also the name of the setting that gives the run."""
+    earlier_class: ClassVar[type[nn.Module]]
+    earlier: Any
+
+    def __init__(self, run: str | None) -> None:
+        super().__init__()
+        if run is None:
+            raise Refused(f"recipe:{self.recipe} needs a trained model.{self.earlier_recipe}. {self._commands()}")
+        self.earlier_run = str(run)
+        try:
+            self._load_earlier()
+        except Refused:
+            pass  # A checkpoint may yet supply it. If none does, require_earlier says what is wrong.
+
+    def require_earlier(self) -> None:
+        """Call this from `configure_optimizers`, the first hook after a checkpoint is loaded."""
+        if not hasattr(self, "earlier"):
+            self._load_earlier()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["earlier_stage"] = self.earlier.settings
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not hasattr(self, "earlier") or self.earlier.settings != checkpoint["earlier_stage"]:
+            self._build_earlier(checkpoint["earlier_stage"])
+
+    def _load_earlier(self) -> None:
+        try:
+            network = getattr(unpause.load_model(self.earlier_run), "network", None)
+        except Refused as refusal:
+            raise Refused(f"model.{self.earlier_recipe}: {refusal} {self._commands()}") from None
+        # By name, since `unpause new` makes a copy of the class.
+        if network is None or type(network).__name__ != self.earlier_class.__name__:
+            raise Refused(f"{self.earlier_run} is not a run of recipe:{self.earlier_recipe}. {self._commands()}")
+        self.earlier = network.requires_grad_(False)
+
+    def _build_earlier(self, settings: dict[str, Any]) -> None:
+        self.earlier = self.earlier_class(**settings).requires_grad_(False).eval().to(self.device)
+
+    def _commands(self) -> str:
+        name = self.earlier_recipe
+        return (
+            f"Train one, then name its run:\n  unpause train recipe:{name} -n {name}\n"
+            f"  unpause train recipe:{self.recipe} model.{name}=runs/{name}"
+        )

@@ -1,0 +1,115 @@
+"""A user's own garments, each paired with a photo or a video of someone who wears it.
+
+FOLDER/garment/NAME.jpg   the product photo, on white or transparent
+FOLDER/person/NAME.jpg    a photo, a video, or a folder NAME of frames
+FOLDER/mask/NAME.png      likewise: white where the garment shows, on black
+FOLDER/pose/NAME.png      likewise, and optional: any picture of the pose, such as DensePose's
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import ConcatDataset, Dataset
+
+from unpause import Refused
+from unpause.recipes.clips.files import (
+    Size,
+    hold_out,
+    is_picture,
+    is_video,
+    list_folder,
+    open_frames,
+    read_frames,
+    to_floats,
+)
+
+LAYOUT = "The folder needs garment/, person/ and mask/, and may have pose/, each with the same names inside."
+
+
+@dataclass
+class Pair(Dataset):
+    """Every run of `length` frames of one person."""
+
+    garment: np.ndarray
+    tracks: dict[str, np.ndarray]
+    length: int
+
+    def __len__(self) -> int:
+        return len(self.tracks["person"]) - self.length + 1
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        clip = {kind: to_floats(frames[index : index + self.length]) for kind, frames in self.tracks.items()}
+        garment, person = to_floats(self.garment)[0], clip["person"]
+        mask = (clip["mask"].mean(1, keepdim=True) + 1) / 2
+        # A wide margin, or the grey patch would give away the outline that the warp has to find.
+        margin = max(person.shape[-2:]) // 16
+        hidden = F.max_pool2d((mask > 0.1).float(), 2 * margin + 1, stride=1, padding=margin)
+        return {
+            "garment": garment,
+            "garment_mask": (garment.amin(0, keepdim=True) < 0.92).float(),
+            "person": person,
+            "mask": mask,
+            "body": person * (1 - hidden),
+            "pose": clip.get("pose", torch.zeros_like(person)),
+        }
+
+
+def read_pairs(folder: Path, size: Size, length: int, limit_gb: float) -> dict[str, Dataset]:
+    """Splits by name, so that no garment is in two splits."""
+    pairs, held = [], 0
+    for paths in find_pairs(folder):
+        pairs.append(read_pair(paths, size, length))
+        held += sum(frames.nbytes for frames in (pairs[-1].garment, *pairs[-1].tracks.values()))
+        if held > limit_gb * 1e9:
+            raise Refused(
+                f"At {paths['person']} the pairs pass {limit_gb} GB of memory. Raise data.limit_gb or lower data.size."
+            )
+    return {split: ConcatDataset(part) for split, part in hold_out(pairs).items()}
+
+
+def find_pairs(folder: Path) -> list[dict[str, Path]]:
+    present = {path.name for path in list_folder(folder)}
+    if lacking := [f"{kind}/" for kind in ("garment", "person", "mask") if kind not in present]:
+        raise Refused(f"{folder} has no {' or '.join(lacking)}. {LAYOUT}")
+    kinds = [kind for kind in ("garment", "person", "mask", "pose") if kind in present]
+    pairs: dict[str, dict[str, Path]] = {}
+    for kind in kinds:
+        for path in list_folder(folder / kind):
+            if is_picture(path) or is_video(path):
+                other = pairs.setdefault(path.name if path.is_dir() else path.stem, {}).setdefault(kind, path)
+                if other != path:
+                    raise Refused(f"{other} and {path} have the same name. Remove one.")
+    for name, paths in pairs.items():
+        if lacking := [f"{folder / kind}" for kind in kinds if kind not in paths]:
+            raise Refused(
+                f"{next(iter(paths.values()))} has no partner named {name} in {' or '.join(lacking)}. {LAYOUT}"
+            )
+    if len(pairs) < 3:
+        raise Refused(f"{folder} holds {len(pairs)} pairs. Training, validation and test need one each at least.")
+    return list(pairs.values())
+
+
+def read_pair(paths: dict[str, Path], size: Size, length: int) -> Pair:
+    frames = {kind: np.array(list(read_frames(path, size))) for kind, path in paths.items()}
+    garment, person = frames.pop("garment"), paths["person"]
+    if len(garment) != 1:
+        raise Refused(f"{paths['garment']} has {len(garment)} frames. A garment is one picture.")
+    if len(frames["person"]) < length:
+        raise Refused(
+            f"{person} has {len(frames['person'])} of the {length} frames that a clip needs. "
+            "Remove it, or lower data.frames: photos need data.frames=1."
+        )
+    shapes = {kind: describe(paths[kind], len(track)) for kind, track in frames.items()}
+    for kind, shape in shapes.items():
+        if shape != shapes["person"]:
+            raise Refused(f"{paths[kind]} is {shape}, but {person} is {shapes['person']}. They must match.")
+    return Pair(garment, frames, length)
+
+
+def describe(path: Path, count: int) -> str:
+    width, height = next(open_frames(path)).size if count else (0, 0)
+    return f"{width}x{height}" + (f" in {count} frames" if count != 1 else "")

@@ -1,0 +1,31 @@
+# Teaches recipe:video-conditioned to follow actions, through adapters alone (Vista, phase 2).
+model:
+  _target_: unpause.recipes.video.model.VideoDiffusion
+  widths: [24, 48]
+  given_frames: 3
+  dynamics_weight: 1
+  structure_weight: 0.1
+  lora_rank: 16
+  action_size: 2
+  condition_dropout: 0.05
+  learning_rate: 5e-3
+data:
+  _target_: unpause.recipes.clips.data.ClipData
+  folder: null # your videos or frames
+  size: 24
+  frames: 6
+  batch_size: 8
+  action_size: ${model.action_size}
+trainer:
+  max_steps: 600
+  val_check_interval: 300
+  check_val_every_n_epoch: null
+  gradient_clip_val: 0.3
+stages: [fit, test]
+ema: {decay: 0.99, evaluate: ema}
+media: {every: 300, test_batches: 1, fps: 5}
+init:
+  from: null # a run of recipe:video-conditioned
+  ema: true
+  freeze: "*"
+  unfreeze: ["*lora*", "*action*"]

@@ -1,0 +1,29 @@
+# Teaches recipe:video to continue up to three clean frames (Vista, phase 1).
+model:
+  _target_: unpause.recipes.video.model.VideoDiffusion
+  widths: [24, 48]
+  given_frames: 3
+  dynamics_weight: 1
+  structure_weight: 0.1
+  condition_dropout: 0.05
+  learning_rate: 3e-3
+  spatial_rate: 0.5
+data:
+  _target_: unpause.recipes.clips.data.ClipData
+  folder: null # your videos or frames
+  size: 24
+  frames: 6
+  batch_size: 8
+trainer:
+  max_steps: 800
+  val_check_interval: 400
+  check_val_every_n_epoch: null
+  gradient_clip_val: 0.3
+stages: [fit, test]
+ema: {decay: 0.99, evaluate: ema}
+media: {every: 400, test_batches: 1, fps: 5}
+init:
+  from: null # a run of recipe:video
+  ema: true
+  # The embedding for clean frames starts as a copy of the one for noisy frames.
+  copy: {network.embed_noise: network.embed_given}
