@@ -30,9 +30,9 @@ def copy_as_killed_after(straight, step, copy):
 
 
 def assert_exact_from_every_save_point(tmp_path, model, data=None, steps=None, **sections):
-    """`model`, `data` and callbacks are factories or nodes, so that each launch builds its own. Returns the straight run.
+    """`model`, `data` and callbacks are factories or nodes, so that each launch builds its own.
 
-    `steps` picks some of the save points.
+    `steps` picks some of the save points. Returns the straight run.
     """
     sections["trainer"] = TRAINER | sections.get("trainer", {})
     sections["checkpoint"] = {"every": 1, "keep": 10_000} | sections.get("checkpoint", {})

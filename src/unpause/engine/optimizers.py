@@ -1,4 +1,4 @@
-"""Parameter groups that hooks add during training, which Lightning cannot load into a new optimizer."""
+"""Parameter groups, optimizers and schedulers that hooks add in training, which Lightning cannot load into new ones."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,38 @@ from typing import Any
 
 import torch
 
+from unpause.bridge.internals.loops import around_epoch_start
+
 Groups = list[list[str | None]]
 """The parameters' names in each group; None for one that is not the model's."""
+
+
+class Growth:
+    """Notes what the start of each epoch does to the optimizers."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._at_start: list[Any] = []
+        self.groups_at_epoch_start: list[int] = []
+        self.replacing_epochs: set[int] = set()
+        """Those whose start hooks put in another optimizer or scheduler."""
+        around_epoch_start(trainer, self._before, self._after)
+
+    def _before(self) -> None:
+        self._at_start = _parts(self._trainer)
+        self.groups_at_epoch_start = group_counts(self._trainer)
+
+    def _after(self) -> None:
+        if list(map(id, _parts(self._trainer))) != list(map(id, self._at_start)):
+            self.replacing_epochs.add(self._trainer.current_epoch)
+
+
+def _parts(trainer: Any) -> list[Any]:
+    return [*trainer.optimizers, *(entry.scheduler for entry in trainer.lr_scheduler_configs)]
+
+
+def kinds(trainer: Any) -> list[str]:
+    return [type(part).__name__ for part in _parts(trainer)]
 
 
 def group_names(trainer: Any) -> list[Groups]:

@@ -122,6 +122,8 @@ class Tensors:
             first = self._ranks.from_first(sums)
             if not self._ranks.is_first:
                 loose = {name: t for name, t in (loose | stored).items() if sums[name] != first.get(name, "absent")}
+            elif strategies.saves_shards(self._trainer.strategy):
+                loose |= stored  # the shards hold each buffer as some rank had it, not always the first
         return {"values": {name: None if t is None else t.detach() for name, t in loose.items()}, "lost": lost}
 
     def restore(self, saved: Plain) -> list[Caveat]:

@@ -18,7 +18,7 @@ _COUNTED_IN_BATCHES = ("val_check_interval", "limit_train_batches")
 
 
 class Resumption:
-    """The engine calls `built`, `loaded`, `placed` and `before_optimizers` as Lightning sets the stage up."""
+    """The engine calls `built`, `loaded`, `placed` and `optimizers_fit` as Lightning sets the stage up."""
 
     def __init__(
         self, job: Job, trainer: Any, state: RunState, own: dict[str, Any], ready: Callable[[list[Caveat]], None]
@@ -29,6 +29,7 @@ class Resumption:
         self._caveats = list(self._plan.caveats)
         self._changes: Changes | None = None
         self._fresh_groups: list[int] = []
+        self._hooks_fired = False
         self._model_changed = any(change.key.startswith("model.") for change in self._plan.changes)
         loops.continue_fit(trainer, own["mid_epoch"], self._restore)
 
@@ -57,8 +58,16 @@ class Resumption:
             self._caveats.append("the optimizer has new settings")
         self._state.reads_limit |= self._own["reads_limit"]
 
-    def before_optimizers(self) -> None:
+    def optimizers_fit(self) -> bool:
+        """Those that a hook has put in are not there before it has fired again."""
+        if not self._hooks_fired and self._own["replacing_epochs"]:
+            return False
+        if self._own["optimizers"] != optimizers.kinds(self._trainer):
+            if self._hooks_fired:
+                self._caveats.append("the optimizers or schedulers were replaced in mid-epoch, and start anew")
+            return False
         optimizers.regroup(self._trainer, self._own["groups"])
+        return True
 
     def _restore(self, start_training: Callable[[], None], start_epoch: Callable[[], None]) -> None:
         """The start hooks fire again, for what they derive, and all that they may have changed is loaded again."""
@@ -67,14 +76,20 @@ class Resumption:
         self._convert_batch_counts()
         state.loaders.reopen(saved["data"])
         self._follow_layout()
-        state.restore(saved)
         with _muted(trainer.loggers):
             with optimizers.only_first_groups(trainer, self._fresh_groups):
                 start_training()
+            for epoch in own["replacing_epochs"]:
+                loops.repeat_epoch_start_hooks(trainer, epoch)
+            state.growth.replacing_epochs.update(own["replacing_epochs"])
+            if own["optimizers"] == optimizers.kinds(trainer):
+                optimizers.regroup(trainer, own["groups"])
+            state.restore(saved)
             with optimizers.only_first_groups(trainer, own["groups_at_epoch_start"]):
                 start_epoch()
 
         assert self._plan.checkpoint is not None
+        self._hooks_fired = True
         checkpoint = saving.load_again(trainer, self._plan.checkpoint)
         optimizers.restore_precision(trainer, checkpoint.get("optimizer_states", []))
         del checkpoint
@@ -121,8 +136,6 @@ class Resumption:
         caveats = []
         for before, now in (own["versions"], state.versions), (own["hardware"], state.hardware()):
             caveats += [f"{key} {before[key]} -> {now[key]}" for key in now if before.get(key, now[key]) != now[key]]
-        if own["optimizers"] != [type(optimizer).__name__ for optimizer in self._trainer.optimizers]:
-            caveats.append("a hook replaced the optimizers")
         if own["unrepeatable"]:
             names = ", ".join(own["unrepeatable"])
             caveats.append(

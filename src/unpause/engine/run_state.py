@@ -9,7 +9,7 @@ from lightning_utilities import apply_to_collection
 
 from unpause.bridge.internals import saving
 from unpause.bridge.internals.logged import LoggedValues
-from unpause.bridge.internals.loops import SavePoint, before_epoch_start, watch_limits
+from unpause.bridge.internals.loops import SavePoint, watch_limits
 from unpause.bridge.namespace import derives_from
 from unpause.checkpoints.files import OWN_KEY
 from unpause.data import Loaders
@@ -38,9 +38,8 @@ class RunState:
         self.reads_limit = False
         self.unrepeatable: set[str] = set()
         """Kernels that torch has warned about."""
-        self.groups_at_epoch_start: list[int] = []
+        self.growth = optimizers.Growth(trainer)
         watch_limits(trainer, lambda: setattr(self, "reads_limit", True))
-        before_epoch_start(trainer, self._count_groups)
 
     def take_baseline(self) -> None:
         """Once a stage's setup() has run."""
@@ -104,8 +103,9 @@ class RunState:
             "unrepeatable": sorted(self.unrepeatable),
             "counters": saving.fit_counters(trainer),
             "groups": optimizers.group_names(trainer),
-            "groups_at_epoch_start": self.groups_at_epoch_start,
-            "optimizers": [type(optimizer).__name__ for optimizer in trainer.optimizers],
+            "groups_at_epoch_start": self.growth.groups_at_epoch_start,
+            "replacing_epochs": sorted(self.growth.replacing_epochs),
+            "optimizers": optimizers.kinds(trainer),
             "scheduler_steps": changes.scheduler_steps(trainer),
             "ranks": ranks,
             **facts,
@@ -141,6 +141,3 @@ class RunState:
             return {"device": torch.cuda.get_device_name(device), "cudnn": torch.backends.cudnn.version()}
         kind = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else ""
         return {"device": f"{device.type} {kind}".strip(), "threads": torch.get_num_threads()}
-
-    def _count_groups(self) -> None:
-        self.groups_at_epoch_start = optimizers.group_counts(self._trainer)

@@ -52,7 +52,7 @@ class Stages:
         steps.number_log_rows(trainer)
         loops.on_built(trainer, self._built, self._placed, self._running)
         loops.on_save_point(trainer, self.save_points.visit, watchdog.beat)
-        saving.on_load(trainer, self._loaded, lambda: self._resumption and self._resumption.before_optimizers())
+        saving.on_load(trainer, self._loaded, lambda: not self._resumption or self._resumption.optimizers_fit())
 
     def run(self) -> str | None:
         """Returns why it paused, or None when every stage has finished."""
@@ -60,6 +60,11 @@ class Stages:
         stages = job.config.stages
         first = job.resume.stages_done if job.resume else 0
         _check_stages(stages[first:], self._objects)
+        if "test" in stages and "fit" not in stages and not (job.config.init and job.config.init.sources):
+            raise Refused(
+                "stages has test and no fit, so it would test untrained weights. Name weights with init.from,"
+                " or test a trained run with `unpause test RUN`."
+            )
         if strategies.splits_model(self._trainer.strategy) and any(True for _ in self._objects.model.parameters()):
             self._start_weights(self._objects.model)  # while they are whole
         for self._index in range(first, len(stages)):
@@ -228,6 +233,9 @@ class Stages:
     def _begin(self) -> None:
         if not self._job.under_way:
             self._job.settle()
+            for logger in self._trainer.loggers:
+                if hasattr(logger, "settle"):
+                    logger.settle(resumed=self._job.resume is not None)
             self._job.under_way = True
             self._progress.note_time()
 

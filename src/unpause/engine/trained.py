@@ -6,7 +6,6 @@ from typing import Any
 from unpause.bridge.internals import loops, saving
 from unpause.checkpoints import files
 from unpause.config.schema import Config
-from unpause.engine import optimizers
 from unpause.engine.building import Objects
 from unpause.engine.parts import fit_buffers
 from unpause.errors import Refused
@@ -34,7 +33,7 @@ def load_trained(trainer: Any, objects: Objects, config: Config, path: Path) -> 
         watched[0].restore(own["ranks"][0]["attributes"])
 
     loops.on_built(trainer, built, lambda: None, running)
-    saving.on_load(trainer, loaded, lambda: optimizers.regroup(trainer, own["groups"]))
+    saving.on_load(trainer, loaded, optimizers_fit=lambda: False)
     seed_all(config.seed, "setup")
     with loops.skip_loop(trainer):
         trainer.fit(objects.model, datamodule=objects.data, ckpt_path=str(path), weights_only=False)

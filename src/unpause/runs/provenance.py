@@ -1,7 +1,6 @@
 """The code, the libraries and the commit that a launch runs with."""
 
 import hashlib
-import importlib.metadata
 import platform
 import site
 import subprocess
@@ -21,8 +20,8 @@ _OWN_PACKAGES = {"torch", "pytorch_lightning", "lightning", "torchmetrics", "num
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "unpause": __version__}
     for name in _LIBRARIES:
-        if name.replace("-", "_") in sys.modules:
-            versions[name] = importlib.metadata.version(name)
+        if module := sys.modules.get(name.replace("-", "_")):
+            versions[name] = str(module.__version__)
     return versions
 
 
@@ -44,6 +43,7 @@ class SourceHashes:
         self._packages = {target.partition(".")[0] for target in targets} - _OWN_PACKAGES
         paths = sysconfig.get_paths()
         installed = [paths["stdlib"], paths["purelib"], paths["platlib"], paths["scripts"], *site.getsitepackages()]
+        installed.append(str(Path(__file__).parents[1]))  # `python -m unpause` and the stand-ins go by other names
         self._installed = tuple(str(Path(path)) + "/" for path in [*installed, site.getusersitepackages()])
         self._seen: set[str] = set()
         self.without_file: list[str] = []
@@ -77,7 +77,7 @@ class SourceHashes:
         package = name.partition(".")[0]
         if package in self._packages or name.startswith("unpause.recipes."):
             return True
-        if package in _OWN_PACKAGES or Path(file).is_relative_to(Path(__file__).parents[1]):
+        if package in _OWN_PACKAGES:
             return False
         # Generated modules, such as torch's own, live in a temporary folder of a new name at each launch.
         return not (file.startswith(self._installed) or "-packages" in file or name.startswith("_remote_module"))

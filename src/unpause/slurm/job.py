@@ -16,7 +16,7 @@ class Job:
     restarts: int
 
     def requeue(self, progress: Sequence[bool]) -> str:
-        """Returns a line that says what happened. `progress` tells, for each launch of this job, whether it made any."""
+        """Returns a line on what happened. `progress` tells, for each launch of this job, whether it made any."""
         idle = len(list(itertools.takewhile(lambda made: not made, reversed(progress))))
         if idle >= MOST_IDLE_REQUEUES:
             return f"Job {self.id} is not requeued: its last {idle} launches made no progress. Give it more time."

@@ -87,7 +87,6 @@ def on_built(trainer: Any, built: Callable[[], None], placed: Callable[[], None]
     `built`: setup() and configure_model() have run, and no checkpoint is loaded yet. `placed`: the model is on its
     device and the optimizers are new. `running`: the loop is next.
     """
-    trainer._checkpoint_connector  # noqa: B018 (fails early on a Lightning that has moved it)
     if trainer.strategy.restore_checkpoint_after_setup:
         wrap(trainer.strategy, "setup", before=built, after=placed)
     else:
@@ -100,8 +99,16 @@ def after_train_start(trainer: Any, call: Callable[[], None]) -> None:
     wrap(trainer.fit_loop, "on_run_start", after=call)
 
 
-def before_epoch_start(trainer: Any, call: Callable[[], None]) -> None:
-    wrap(trainer.fit_loop, "on_advance_start", before=call)
+def around_epoch_start(trainer: Any, before: Callable[[], None], after: Callable[[], None]) -> None:
+    wrap(trainer.fit_loop, "on_advance_start", before, after)
+
+
+def repeat_epoch_start_hooks(trainer: Any, epoch: int) -> None:
+    """As they fired in an earlier epoch."""
+    call = importlib.import_module(f"{namespace_of(type(trainer))}.trainer.call")
+    with replaced(trainer.fit_loop.epoch_progress.current, "completed", epoch):
+        call._call_callback_hooks(trainer, "on_train_epoch_start")
+        call._call_lightning_module_hook(trainer, "on_train_epoch_start")
 
 
 def continue_fit(

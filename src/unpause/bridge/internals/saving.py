@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from unpause.bridge.internals.loops import forget_restart, wrap
+from unpause.bridge.internals.loops import forget_restart
 from unpause.bridge.namespace import derives_from
 
 
@@ -13,8 +13,11 @@ def dump(trainer: Any) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def on_load(trainer: Any, loaded: Callable[[dict[str, Any]], None], before_optimizers: Callable[[], None]) -> None:
-    """`loaded` may edit each checkpoint before anything is restored from it. Only a run's own files come this way."""
+def on_load(trainer: Any, loaded: Callable[[dict[str, Any]], None], optimizers_fit: Callable[[], bool]) -> None:
+    """`loaded` may edit each checkpoint before anything is restored from it. Only a run's own files come this way.
+
+    `optimizers_fit` prepares the optimizers for their state, and answers whether to load it now.
+    """
     load = trainer.strategy.load_checkpoint
 
     def load_own(path: Any, weights_only: bool | None = None) -> dict[str, Any]:
@@ -24,7 +27,9 @@ def on_load(trainer: Any, loaded: Callable[[dict[str, Any]], None], before_optim
         return checkpoint
 
     trainer.strategy.load_checkpoint = load_own
-    wrap(trainer._checkpoint_connector, "restore_optimizers_and_schedulers", before=before_optimizers)
+    connector = trainer._checkpoint_connector
+    restore = connector.restore_optimizers_and_schedulers
+    connector.restore_optimizers_and_schedulers = lambda: restore() if optimizers_fit() else None
 
 
 def load_again(trainer: Any, path: Path) -> dict[str, Any]:

@@ -49,9 +49,7 @@ def saves_shards(strategy: Any) -> bool:
 def merge_shards(path: Path) -> dict[str, Any]:
     """A sharded checkpoint as one dictionary, in one process."""
     if not (path / ".metadata").exists():
-        raise Refused(
-            f"{path} is in DeepSpeed's format. Merge it with the zero_to_fp32.py inside it, and use that file."
-        )
+        raise Refused(f"{path} is in DeepSpeed's format. Merge it with the zero_to_fp32.py in it, and use that file.")
     from lightning_fabric.utilities.load import _load_distributed_checkpoint
     from pytorch_lightning.utilities.consolidate_checkpoint import _format_checkpoint
 
@@ -72,7 +70,9 @@ def fix_summation_order(trainer: Any) -> None:
         if getattr(trainer.strategy, "_ddp_comm_hook", None) is None:
             model.register_comm_hook(model.process_group, _reduce_each_gradient)
         return
-    parameters, sparse = model._build_parameters_for_reducer()
+    # Releases of torch differ in this name.
+    list_parameters = getattr(model, "_build_params_for_reducer", None) or model._build_parameters_for_reducer
+    parameters, sparse = list_parameters()
     model.reducer.prepare_for_forward()
     model.reducer.prepare_for_backward([])
     terms = [_touch(parameter, is_sparse) for parameter, is_sparse in zip(parameters, sparse, strict=True)]
