@@ -78,6 +78,12 @@ def test_the_view_tells_why_it_stopped_each_launch_the_checkpoints_and_how_to_go
     assert [each["exact"] for each in look.json("show", "a")["launches"]] == [None, False]
 
 
+def test_a_resume_that_failed_before_it_was_judged_is_not_called_exact(look):
+    write_run("runs/a", status="failed", launches=[launch(0, 10), launch(10, 10, outcome="failed")])
+    assert look.json("show", "a")["launches"][1]["exact"] is None
+    assert "exact" not in look("show", "a")
+
+
 def test_a_sharded_checkpoint_has_the_size_of_its_files(look):
     shards = write_run("runs/a").step_checkpoint(7)
     shards.mkdir()

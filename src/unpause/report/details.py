@@ -34,14 +34,17 @@ class LaunchDetails:
 
     @property
     def exact(self) -> bool | None:
-        """None for a launch that was no resume."""
-        return not self.launch.caveats if self.launch.resumed else None
+        """None for a launch that was no resume, or that has not come far enough to judge itself."""
+        launch = self.launch
+        # The hardware is recorded together with the verdict.
+        is_judged = launch.caveats or launch.hardware or self.last_step > launch.first_step
+        return not launch.caveats if launch.resumed and is_judged else None
 
     @property
     def verdict(self) -> str:
         caveats = "; ".join(map(str, self.launch.caveats))
         if self.launch.resumed:
-            return f"resume, not exact ({caveats})" if caveats else "exact resume"
+            return f"resume, not exact ({caveats})" if caveats else "exact resume" if self.exact else "resume"
         return f"start; a resume will not be exact ({caveats})" if caveats else "start"
 
     @property

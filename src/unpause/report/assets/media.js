@@ -7,7 +7,7 @@ function frameElement(frame, name) {
     return Object.assign(element("video"), { src: frame.content, controls: true, loop: true, muted: true, autoplay: true });
   }
   const image = Object.assign(element("img"), { src: frame.content, alt: name });
-  image.onload = () => image.classList.toggle("enlarged", image.naturalWidth < image.clientWidth);
+  image.onload = () => image.classList.toggle("enlarged", 2 * image.naturalWidth < image.clientWidth);
   return image;
 }
 
@@ -37,5 +37,7 @@ function gallery({ name, tracks }, runs) {
   };
   slider.oninput();
   const head = element("div", "", element("h3", "", name), slider, caption);
-  return element("div", "card gallery", head, element("div", "figures", ...figures));
+  const card = element("div", "card gallery", head, element("div", "figures", ...figures));
+  card.style.flex = `1 1 ${150 + 260 * tracks.length}px`;
+  return card;
 }

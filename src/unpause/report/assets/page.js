@@ -45,8 +45,6 @@ for (const chart of charts) {
   ).observe(chart.element);
 }
 
-const widest = Math.max(1, ...report.media.map(({ tracks }) => tracks.length));
-byId("galleries").style.setProperty("--gallery-width", `${100 + 260 * widest}px`);
 byId("galleries").append(...report.media.map((media) => gallery(media, report.runs)));
 
 byId("log").onchange = ({ target }) => change({ log: target.checked });
