@@ -119,7 +119,10 @@ def three_ranks(*settings):
 )
 def test_three_ranks_skip_together_and_resume_exactly_with_or_without_media(lab, settings):
     settings += ("callbacks.norms._target_=unpause.callbacks.GradientNorms",)
-    output = lab.train("straight", *settings, ranks=3)
+    output = lab.train("straight", *settings, "callbacks.spy._target_=support.toolkit.Collectives", ranks=3)
+    is_plain_ddp = not any("strategy" in setting for setting in settings)
+    assert ("all-reduces in a step: 0." in output) == is_plain_ddp
+    assert ("Step 4: the loss on rank 2 is not finite" in output) == (EVENTFUL in settings)
     assert "Step 3: the loss on rank 2 is not finite" in output
     lab.train("paused", *settings, "media.every=2", stop="TERM@5", ranks=3, expect=75)
     output = lab.train("paused", *settings, "media.every=2", ranks=3)

@@ -50,6 +50,7 @@ def test_each_step_appears_once_after_kills_and_an_extension(lab):
     assert board.Tensors("train/words/text_summary")[0].tensor_proto.string_val == [b"    *one*\n    two"]
 
 
+@pytest.mark.slow
 def test_refused_resume_leaves_the_event_files_alone(lab):
     def stored():
         return {path: path.read_bytes() for path in (lab.folder / "run/logs/tensorboard").iterdir()}
@@ -60,6 +61,7 @@ def test_refused_resume_leaves_the_event_files_alone(lab):
     assert stored() == before
 
 
+@pytest.mark.slow
 def test_tensorboard_purges_when_it_has_lost_its_marks(lab):
     lab.train(
         "run", *SETTINGS, "loggers.tensorboard.max_queue=1", "checkpoint.background=false", stop="KILL@6", expect=None
@@ -128,6 +130,7 @@ def test_logger_has_the_class_of_the_models_lightning_and_waits_to_write(tmp_pat
         ({"wandb": {"offline": True}}, r"loggers\.wandb\.mode=offline"),
         ({"wandb": {"mode": "off"}}, "'online', 'offline' or 'disabled'"),
         ({"wandb": {"id": "a/b"}}, "allows none of"),
+        ({"wandb": {"project": "a/b"}}, "project's name"),
         ({"tensorboard": {"save_dir": "a"}}, "remove the key"),
         ({"csv": {"name": "a"}}, "takes no settings"),
         ({"own": {"_target_": "collections.Counter"}}, "must be a Lightning Logger"),

@@ -1,6 +1,7 @@
 """Small models for the tests of callbacks and loggers, and a plain Trainer to run them."""
 
 import copy
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
@@ -214,3 +215,18 @@ class Shifting(models.Data):
 
     def train_dataloader(self):
         return DataLoader(self.Items(self.size), self.batch_size, shuffle=True)
+
+
+class Collectives(pl.Callback):
+    """Prints how many small all-reduces the first training batch takes, besides DDP's own."""
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if trainer.global_step == 0:
+            self._spy = mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce)
+            self._calls = self._spy.start()
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == 1:
+            self._spy.stop()
+            print(f"all-reduces in a step: {self._calls.call_count}.")
+            del self._spy, self._calls

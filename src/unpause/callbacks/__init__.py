@@ -1,6 +1,6 @@
 """Callbacks for the work around the training loop. Each also works on a plain Lightning Trainer."""
 
-from unpause.callbacks.configured import from_config
+from unpause.callbacks.configured import from_config as from_config
 from unpause.callbacks.ema import EMA
 from unpause.callbacks.gradient_norms import GradientNorms
 from unpause.callbacks.guard import Guard
@@ -19,7 +19,6 @@ __all__ = [
     "ParameterCounts",
     "Stages",
     "TellEpoch",
-    "from_config",
     "save_image",
     "save_video",
 ]

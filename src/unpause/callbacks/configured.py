@@ -7,11 +7,13 @@ from unpause.callbacks.guard import Guard
 from unpause.callbacks.learning_rate import LearningRate
 from unpause.callbacks.media import Media
 from unpause.config.schema import Config
-from unpause.runs.folder import RunFolder
 
 
-def from_config(config: Config, folder: RunFolder) -> list[Callback]:
-    """The order matters: the guard repairs buffers before they are averaged, and the pictures show the result."""
+def from_config(config: Config) -> list[Callback]:
+    """The order matters: the guard repairs buffers before they are averaged, and the pictures show the result.
+
+    Media goes below the Trainer's root folder, which for an evaluation is not the run's own.
+    """
     callbacks: list[Callback] = []
     if config.guard is not None:
         callbacks.append(Guard(**config.guard.model_dump(exclude={"timeout"})))

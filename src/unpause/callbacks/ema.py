@@ -31,7 +31,8 @@ class EMA(Callback):
         self._averages: Averages | None = None
         self._loaded: Mapping[str, Tensor] | None = None
         """From a checkpoint, until the model is on its device."""
-        self._doubled: set[int] = set()
+        self._doubled: Any = None
+        """The Trainer whose evaluations already run twice."""
 
     @property
     def state_key(self) -> str:
@@ -50,8 +51,8 @@ class EMA(Callback):
                 f"ema cannot read the flattened weights of {type(strategy).__name__}. Shard with"
                 " ModelParallelStrategy and fully_shard, or set ema=null."
             )
-        if self.settings.evaluate == "both" and id(trainer) not in self._doubled:
-            self._doubled.add(id(trainer))
+        if self.settings.evaluate == "both" and self._doubled is not trainer:
+            self._doubled = trainer
             precede_evaluations(
                 trainer,
                 lambda: not trainer.sanity_checking and self._current(trainer.lightning_module) is not None,

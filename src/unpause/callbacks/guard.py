@@ -109,8 +109,8 @@ class Guard(Callback):
             if total <= self.settings.buffers_mb * 2**20:
                 weights.append((name, weight))
         # With no collective here, all ranks must find the same: so only weights that they share.
-        if type(trainer.strategy).__name__ != "FSDPStrategy" and (name := _first_non_finite(weights)):
-            self._diverge(completed_steps(trainer), f"the update left the weight {name} non-finite")
+        if type(trainer.strategy).__name__ != "FSDPStrategy" and (bad := _first_non_finite(weights)):
+            self._diverge(completed_steps(trainer), f"the update left the weight {bad} non-finite")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop_watching()

@@ -32,6 +32,8 @@ class LearningRate(Callback):
         if any(type(callback).__name__ == "LearningRateMonitor" for callback in trainer.callbacks):
             return
         taken = logged_in_training(trainer, but_from="on_train_batch_start")
+        # In float32, 0.001 would be logged as 0.0010000000474974513. Apple's GPUs have nothing wider.
+        dtype = torch.float32 if pl_module.device.type == "mps" else torch.float64
         for name, rate in named_rates(trainer.optimizers).items():
             if name not in taken:
-                pl_module.log(name, torch.tensor(rate, dtype=torch.float64), on_step=True, on_epoch=False, batch_size=1)
+                pl_module.log(name, torch.tensor(rate, dtype=dtype), on_step=True, on_epoch=False, batch_size=1)

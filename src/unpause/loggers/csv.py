@@ -58,7 +58,8 @@ class CsvCopy:
         """Each with the offset at which it starts. A name that repeats within a step starts a new line."""
         if not self._source.exists():
             return
-        start, merged = offset, {}
+        start = offset
+        merged: dict[str, Any] = {}
         with self._source.open("rb") as file:
             file.seek(offset)
             for line in file:

@@ -37,7 +37,7 @@ class Wandb(Section):
     id: str | None = None
     """Null makes one, and stores it in the run folder."""
     suffix: str = ""
-    """Appended to the name. Each suffix is a W&B run of its own."""
+    """Appended to the name, and to a given id. Each suffix is a W&B run of its own."""
     prefix: str = ""
     """Put before every metric's name."""
     retries: NonNegativeInt = Field(3, le=20)
@@ -48,6 +48,13 @@ class Wandb(Section):
         if id is not None and (id != id.strip() or set(id) & set(":;,#?/\\'")):
             raise ValueError("W&B allows none of : ; , # ? / \\ ' in an id, nor a space at its ends")
         return id
+
+    @field_validator("project")
+    @classmethod
+    def _is_project(cls, project: str | None) -> str | None:
+        if project is not None and (len(project) > 128 or set(project) & set("/\\#?%:")):
+            raise ValueError("W&B allows up to 128 characters in a project's name, and none of / \\ # ? % :")
+        return project
 
 
 BUILT_IN: dict[str, type[Section]] = {"tensorboard": TensorBoard, "csv": Csv, "wandb": Wandb}

@@ -1,9 +1,11 @@
 """Weights & Biases, as one run however often the job restarts."""
 
+import contextlib
 import json
+import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pytorch_lightning.loggers.logger import rank_zero_experiment
@@ -41,26 +43,27 @@ class Wandb:
         if self._run is None:
             with generators_kept():
                 self._run = self._start()
-            self._run.config.update(self._config, allow_val_change=True)
-            self._run.define_metric(STEP)
-            self._run.define_metric("*", step_metric=STEP, step_sync=True)
+            with self._surviving_failure():
+                self._run.define_metric(STEP)
+                self._run.define_metric("*", step_metric=STEP, step_sync=True)
+                self._run.config.update(self._config, allow_val_change=True)
         return self._run
 
+    def log_hyperparams(self, params: Any) -> None:
+        with self._surviving_failure():
+            super().log_hyperparams(params)  # type: ignore[misc]
+
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
-        try:
+        with self._surviving_failure():
             super().log_metrics(metrics, step)  # type: ignore[misc]
-        except Exception as error:
-            self._warn_once(error)
 
     def finalize(self, status: str) -> None:
         """Another stage may follow, so the run stays open."""
 
     def close(self, failed: bool = False) -> None:
         if self._run is not None:
-            try:
+            with self._surviving_failure():
                 self._run.finish(exit_code=int(failed))
-            except Exception as error:
-                self._warn_once(error)
 
     def _start(self) -> Any:
         import wandb
@@ -88,22 +91,26 @@ class Wandb:
                     terminal.warn(f"W&B did not start ({error}). It logs offline, for `wandb sync` to upload later.")
                 else:
                     terminal.warn(f"W&B did not start ({error}). The run goes on without it.")
-        return wandb.init(mode="disabled", **arguments)
+        return wandb.init(mode="disabled", dir=self._folder.logs)
 
     def _stored_id(self) -> str:
         """Written before W&B hears of it, so that no kill leaves a run that cannot be found again."""
         path, suffix = self._folder.logs / "wandb.json", self._options.suffix
         ids = json.loads(path.read_text("utf-8")) if path.exists() else {}
-        if self._options.id and not suffix:
-            ids[suffix] = self._options.id
+        if self._options.id:
+            ids[suffix] = self._options.id + re.sub(r"[^\w.-]", "_", suffix)
         ids.setdefault(suffix, secrets.token_hex(6))
         write_text(path, json.dumps(ids) + "\n")
         return ids[suffix]
 
-    def _warn_once(self, error: Exception) -> None:
-        if not self._has_warned:
-            terminal.warn(f"W&B failed ({type(error).__name__}: {error}). The run goes on, and metrics.jsonl is kept.")
-        self._has_warned = True
+    @contextlib.contextmanager
+    def _surviving_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                terminal.warn(f"W&B failed ({type(error).__name__}: {error}). The run goes on.")
+            self._has_warned = True
 
 
 def _class_name(value: Any) -> str:

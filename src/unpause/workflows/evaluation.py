@@ -27,7 +27,7 @@ class Evaluation:
         folder = RunFolder(place)
         self._objects, builder = building.build_objects(config, builder)
         all_loggers = [*loggers.from_config(config, folder, 0, builder.namespace), MetricsLogger(folder, self._note)]
-        all_callbacks = [*callbacks.from_config(config, folder), *self._objects.callbacks.values()]
+        all_callbacks = [*callbacks.from_config(config), *self._objects.callbacks.values()]
         if terminal.is_interactive() and not any(derives_from(one, "ProgressBar") for one in all_callbacks):
             all_callbacks += [] if config.trainer.get("enable_progress_bar") is False else [_progress_bar(builder)]
         trainer = self._trainer = building.build_trainer(config, builder, all_callbacks, all_loggers, place, on_gpu)
