@@ -57,7 +57,7 @@ class SequenceModel(pl.LightningModule):
         self._scheduling = {"interval": scheduler_interval, "monitor": scheduler_monitor}
         # Apart, so that a validation in mid-epoch leaves the training state alone.
         self._train_context, self._eval_context = Context(carry, n_context), Context(carry, n_context_eval)
-        self._eval_torchmetrics: dict[str, nn.ModuleDict] = {}
+        self._eval_torchmetrics: dict[str, Any] = {}
 
     def forward(self, inputs: Tensor, state: Any = None, **extras: Any) -> tuple[Any, Any]:
         """The outputs for whole sequences, and the state after them. A state of None is a fresh one."""

@@ -30,7 +30,7 @@ class Task(nn.Module):
         self.loss = loss
         self.val_loss = val_loss
         self.functions = dict(metrics or {})
-        self.torchmetrics = nn.ModuleDict(torchmetrics)
+        self.torchmetrics: Any = nn.ModuleDict(torchmetrics)
 
     def measure(self, outputs: Any, targets: Any, extras: Mapping[str, Any], split: str) -> dict[str, Tensor]:
         """The values to log for a batch of the split train, val or test. The mean of `loss` is what is minimised."""

@@ -41,7 +41,7 @@ class Places(pl.LightningDataModule):
         self.batch_size = batch_size
         self.num_workers = num_workers
 
-    def split(self, clues: Any, places: Tensor, keys: Sequence[str]) -> None:
+    def split(self, clues: Any, places: Any, keys: Sequence[str]) -> None:
         samples = StackDataset(clues, places)
         splits = np.array([split_of(key) for key in keys])
         self.splits = {}
@@ -117,7 +117,7 @@ def read_arrays(path: str, *names: str) -> list[Tensor]:
     """The first is the embeddings."""
     advice = f"Write it with numpy.savez(FILE, {', '.join(f'{name}=...' for name in names)})."
     try:
-        with np.lib.npyio.NpzFile(Path(path).expanduser()) as file:
+        with Path(path).expanduser().open("rb") as binary, np.lib.npyio.NpzFile(binary) as file:
             arrays = [torch.from_numpy(file[name].astype(np.float32)) for name in names]
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as problem:
         raise Refused(f"Cannot read {path}: {problem}. {advice}") from None

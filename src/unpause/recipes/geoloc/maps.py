@@ -111,7 +111,7 @@ def draw_errors(guesses: Tensor, truths: Tensor, of_towns: bool) -> Image.Image:
     """Held-out places, coloured by how far off one guess was."""
     world = Map("How far off was the guess?", f"{len(truths)} held-out places, each where it really is", of_towns)
     limits = [750, 2500]
-    legend = {"#69f08c": "within 750 km", "#ffd43b": "within 2500 km", "#ff6b6b": "further"}
+    legend = {"#69f08c": "within 750 km", "#ffd43b": "750 to 2500 km", "#ff6b6b": "further"}
     grades = torch.bucketize(sphere.distance_km(guesses, truths), torch.tensor(limits))
     for pixel, grade in zip(project(truths), grades.tolist(), strict=True):
         world.dot(pixel, 8, list(legend)[grade], 0.85)

@@ -1,5 +1,6 @@
 """RegBench's examples. No language is in two splits, or twice in one."""
 
+import functools
 import itertools
 import random
 from collections.abc import Sequence
@@ -28,12 +29,14 @@ def decode(tokens: Tensor) -> str:
     return "".join(VOCABULARY[token] for token in tokens.tolist())
 
 
+@functools.cache
+def even_chances(allowed: str) -> Tensor:
+    return torch.tensor([(token in allowed) / len(allowed) for token in VOCABULARY])
+
+
 def true_probabilities(text: str, automaton: Automaton) -> Tensor:
     """(length, vocabulary): after each character, the allowed letters are equally likely."""
-    rows = [
-        [(token in allowed) / len(allowed) for token in VOCABULARY] for allowed in automaton.allowed_after_each(text)
-    ]
-    return torch.tensor(rows)
+    return torch.stack([even_chances(allowed) for allowed in automaton.allowed_after_each(text)])
 
 
 def collate(examples: Sequence[Example]) -> tuple[Tensor, Tensor, dict[str, Any]]:

@@ -15,4 +15,4 @@ trainer:               # arguments of Lightning's Trainer
 
 stages: [fit, test]
 checkpoint: {every: 1ep, monitor: val/loss}
-media: {splits: [val]}
+media: {every: 64, splits: [val]}
