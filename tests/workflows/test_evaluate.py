@@ -80,6 +80,12 @@ def test_override_wins_over_the_attribute_that_training_left(lab):
     assert (stored["metrics"]["test/warmth"], stored["overrides"]) == (3, ["model.warmth=3"])
 
 
+def test_checkpoint_from_elsewhere_says_that_attributes_stay_behind(lab):
+    shutil.copy(lab.folder / "stateful/checkpoints/final.ckpt", lab.folder / "copy.ckpt")
+    assert "attributes come back only" in lab.run("test", "stateful", "--checkpoint", "copy.ckpt")
+    assert results(lab, "stateful")["metrics"]["test/warmth"] == 0
+
+
 def test_predictions_are_joined_written_and_shown(lab):
     output = lab.run("predict", "stateful", "data.size=14", "-o", "out/rows.jsonl")
     rows = [json.loads(line) for line in (lab.folder / "out/rows.jsonl").read_text().splitlines()]

@@ -13,7 +13,8 @@ def download(address: str) -> Path | None:
     if parts is None:
         raise Refused(f"{address} is not a Hugging Face address. Write hf://OWNER/MODEL or hf://OWNER/MODEL/FILE.")
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub import utils as errors
     except ImportError:
         raise Refused(f"{address} needs the Hugging Face client: pip install 'unpause[hub]'") from None
 

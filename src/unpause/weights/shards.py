@@ -51,9 +51,10 @@ def read_distributed(folder: Path) -> dict[str, dict[str, torch.Tensor]]:
         if isinstance(described, checkpoint.TensorStorageMetadata) and len(places[key]) <= 2
     }
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*single process")
+        warnings.filterwarnings("ignore", ".*single process|.*load_state_dict.* is deprecated")
         try:
-            checkpoint.load(tensors, storage_reader=Reader(folder), no_dist=True)
+            # The older name, since `load` has not always taken no_dist, and one rank may be reading alone.
+            checkpoint.load_state_dict(tensors, storage_reader=Reader(folder), no_dist=True)
         except checkpoint.CheckpointException as error:  # not an Exception
             raise OSError(str(error.failures[0][0])) from None
     content: dict[str, Any] = {}

@@ -6,6 +6,7 @@ import hashlib
 import json
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,9 @@ from unpause.workflows.evaluation import Evaluation
 from unpause.workflows.orders import Order, key_of
 from unpause.workflows.tracebacks import first_user_frame
 from unpause.workflows.trained import Trained
+
+_FIRST_RANK_SECONDS = 5.0
+"""For the first rank to give the same refusal and end the others, so that it is shown once."""
 
 
 def evaluate(order: Order) -> None:
@@ -98,8 +102,12 @@ def _joined(cluster: Cluster, argv: Sequence[str]) -> Iterator[Ranks]:
     except BaseException as error:
         cluster.on_lost_rank = lambda _reason: None
         cluster.kill_children()  # they may be waiting for this rank
-        if isinstance(error, Exception) and is_complaint(error) and not first_user_frame(error):
-            raise Refused(str(error)) from None  # Lightning has found a step or a loader missing
+        # Lightning has found a step or a loader missing.
+        is_complained = isinstance(error, Exception) and is_complaint(error) and not first_user_frame(error)
+        if not ranks.is_first and (is_complained or isinstance(error, Refused)):
+            time.sleep(_FIRST_RANK_SECONDS)
+        if is_complained:
+            raise Refused(str(error)) from None
         raise
 
 

@@ -42,7 +42,7 @@ def load_model(run: str | os.PathLike[str], *, checkpoint: Which = "last", ema: 
     """
     folder = find_run(os.fspath(run))
     path = choose_checkpoint(folder, str(checkpoint))
-    only_the_model = {"data": None, "callbacks": {}, "trainer": {}, "torch": Torch()}
+    only_the_model: dict[str, Any] = {"data": None, "callbacks": {}, "trainer": {}, "torch": Torch()}
     config = load_stored(folder.resolved).config.model_copy(update=only_the_model)
     with generators_kept(), building.importable(config), compat.prepare(config):
         builder = building.checked_builder(config, Builder(run_dir=str(folder.path)))
@@ -107,7 +107,9 @@ class Trained:
         if not self.own:
             return
         saved = self.own["ranks"][0]
-        for caveat in attributes.restore(saved["attributes"]):
+        if not self.is_the_runs:  # restoring an object imports its class
+            terminal.warn(f"Plain attributes come back only from the run's own files, so not from {self.path}.")
+        for caveat in attributes.restore(saved["attributes"]) if self.is_the_runs else ():
             if caveat.startswith("model"):
                 terminal.warn(f"The model is not quite as it was trained: {caveat}.")
         values = saved["tensors"]["values"]
