@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pytorch_lightning.profilers import PassThroughProfiler
+
 from unpause import terminal
 from unpause.bridge.internals import loops, saving, steps, strategies
 from unpause.bridge.internals.loops import SavePoint
@@ -109,7 +111,9 @@ class Stages:
         if self.save_points.paused_by is None:
             self._begin()  # a run of no steps never trains
             job.step = steps.completed_steps(trainer)
-            self.save_points.save_final()
+            # The stage's profile is written by now, and a hook would start another that nothing ends.
+            with loops.replaced(trainer, "profiler", PassThroughProfiler()):
+                self.save_points.save_final()
             saving.forget_weight_averages(trainer)
 
     def _evaluate(self, stage: Stage) -> None:
@@ -152,6 +156,8 @@ class Stages:
             state.initial["callbacks"] = changes.describe_callbacks(state.user_callbacks())
         state.take_baseline()
         self._unchanged = state.attributes.capture()
+        if "attributes" in self._carried:  # before the model's loading hooks, so that what they set stays
+            state.attributes.restore(self._carried.pop("attributes"))
         if self._resumption is not None:
             self._resumption.built()
 
