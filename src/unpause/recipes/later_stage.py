@@ -1,5 +1,7 @@
 """A model that builds on the frozen network of an earlier run."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import pytorch_lightning as pl
@@ -26,10 +28,9 @@ class LaterStage(pl.LightningModule):
         if run is None:
             raise Refused(f"recipe:{self.recipe} needs a trained model.{self.earlier_recipe}. {self._commands()}")
         self.earlier_run = str(run)
-        try:
+        # A checkpoint may yet supply it. If none does, require_earlier says what is wrong.
+        with suppress(Refused):
             self._load_earlier()
-        except Refused:
-            pass  # A checkpoint may yet supply it. If none does, require_earlier says what is wrong.
 
     def require_earlier(self) -> None:
         """Call this from `configure_optimizers`, the first hook after a checkpoint is loaded."""
@@ -37,11 +38,18 @@ class LaterStage(pl.LightningModule):
             self._load_earlier()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["earlier_stage"] = self.earlier.settings
+        checkpoint["earlier_stage"] = {"run": self.earlier_run, "settings": self.earlier.settings}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not hasattr(self, "earlier") or self.earlier.settings != checkpoint["earlier_stage"]:
-            self._build_earlier(checkpoint["earlier_stage"])
+        run, settings = checkpoint["earlier_stage"]["run"], checkpoint["earlier_stage"]["settings"]
+        # By the last name alone, so that the runs may move.
+        if Path(run).name != Path(self.earlier_run).name:
+            raise Refused(
+                f"These weights were trained with model.{self.earlier_recipe}={run}, and carry a copy of it. "
+                f"To use {self.earlier_run}, start a new run."
+            )
+        if not hasattr(self, "earlier") or self.earlier.settings != settings:
+            self.earlier = self.earlier_class(**settings).requires_grad_(False).eval().to(self.device)
 
     def _load_earlier(self) -> None:
         try:
@@ -52,9 +60,6 @@ class LaterStage(pl.LightningModule):
         if network is None or type(network).__name__ != self.earlier_class.__name__:
             raise Refused(f"{self.earlier_run} is not a run of recipe:{self.earlier_recipe}. {self._commands()}")
         self.earlier = network.requires_grad_(False)
-
-    def _build_earlier(self, settings: dict[str, Any]) -> None:
-        self.earlier = self.earlier_class(**settings).requires_grad_(False).eval().to(self.device)
 
     def _commands(self) -> str:
         name = self.earlier_recipe

@@ -11,8 +11,8 @@ data:
   frames: 3
   batch_size: 4
 trainer:
-  max_steps: 600
-  val_check_interval: 300
+  max_steps: 500
+  val_check_interval: 250
   check_val_every_n_epoch: null
 stages: [fit, test]
-media: {every: 300, test_batches: 1, fps: 3}
+media: {every: 250, test_batches: 1, fps: 3}

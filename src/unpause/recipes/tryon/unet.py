@@ -1,5 +1,7 @@
 """The try-on U-Net. Convolutions see one frame; self-attention, at the innermost levels, sees the whole clip."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -28,7 +30,7 @@ class UNet(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, widths: list[int]) -> None:
         super().__init__()
-        steps = list(zip(widths, widths[1:], strict=False))
+        steps = list(pairwise(widths))
         self.enter = nn.Sequential(nn.Conv2d(inputs, widths[0], 3, padding=1), nn.GELU())
         self.down = nn.ModuleList(layer(outer, inner, 4, stride=2) for outer, inner in steps)
         self.attend = nn.ModuleDict({str(level): SelfAttention(steps[level][1]) for level in range(len(steps))[-2:]})

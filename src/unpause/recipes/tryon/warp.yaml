@@ -12,8 +12,8 @@ data:
   frames: 1
   batch_size: 12
 trainer:
-  max_steps: 1200
-  val_check_interval: 400
+  max_steps: 1000
+  val_check_interval: 500
   check_val_every_n_epoch: null
 stages: [fit, test]
-media: {every: 400, test_batches: 1, fps: 3}
+media: {every: 500, test_batches: 1, fps: 3}

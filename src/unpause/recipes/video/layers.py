@@ -30,7 +30,8 @@ class LoraLinear(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         weight = self.weight + self.lora_up @ self.lora_down if self.rank else self.weight
-        return F.linear(features, weight, self.bias)
+        # Strided input takes another kernel when the weight is frozen, which would change the last bits.
+        return F.linear(features.contiguous(), weight, self.bias)
 
 
 class FrameConv(nn.Conv2d):

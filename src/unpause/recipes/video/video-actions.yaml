@@ -17,13 +17,13 @@ data:
   batch_size: 8
   action_size: ${model.action_size}
 trainer:
-  max_steps: 600
-  val_check_interval: 300
+  max_steps: 400
+  val_check_interval: 200
   check_val_every_n_epoch: null
   gradient_clip_val: 0.3
 stages: [fit, test]
 ema: {decay: 0.99, evaluate: ema}
-media: {every: 300, test_batches: 1, fps: 5}
+media: {every: 200, test_batches: 1, fps: 5}
 init:
   from: null # a run of recipe:video-conditioned
   ema: true

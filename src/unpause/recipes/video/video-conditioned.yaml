@@ -15,13 +15,13 @@ data:
   frames: 6
   batch_size: 8
 trainer:
-  max_steps: 800
-  val_check_interval: 400
+  max_steps: 700
+  val_check_interval: 350
   check_val_every_n_epoch: null
   gradient_clip_val: 0.3
 stages: [fit, test]
 ema: {decay: 0.99, evaluate: ema}
-media: {every: 400, test_batches: 1, fps: 5}
+media: {every: 350, test_batches: 1, fps: 5}
 init:
   from: null # a run of recipe:video
   ema: true

@@ -46,6 +46,7 @@ def entropy_loss(logits: Tensor) -> Tensor:
 class CodebookUsage(Metric):
     """Counts codes on all ranks together. A mean of each rank's own usage would be too low."""
 
+    full_state_update = False
     counts: Tensor
 
     def __init__(self, branches: int, codes: int) -> None:

@@ -21,7 +21,6 @@ class Tokenizer(pl.LightningModule):
         patch: The side of the square of pixels that one latent stands for.
         channels, codes: The size of a latent and of the codebook, in each of the two branches.
         continuous_share: How often the decoder gets the latents unquantised.
-        reconstruction_weight: Of the L1 loss, which also does the work of the paper's perceptual loss.
         entropy_weight: At the first step. It falls linearly to a tenth.
         adversarial_start: The share of training that passes before the decoder heeds the discriminator.
     """
@@ -34,10 +33,9 @@ class Tokenizer(pl.LightningModule):
         width: int = 64,
         depth: int = 2,
         continuous_share: float = 0.5,
-        reconstruction_weight: float = 4,
         entropy_weight: float = 0.01,
         adversarial_weight: float = 0.1,
-        adversarial_start: float = 0.5,
+        adversarial_start: float = 0.75,
         learning_rate: float = 3e-3,
     ) -> None:
         super().__init__()
@@ -47,7 +45,7 @@ class Tokenizer(pl.LightningModule):
         self.automatic_optimization = False
         self.continuous_share, self.entropy_weight = continuous_share, entropy_weight
         self.adversarial_weight, self.adversarial_start = adversarial_weight, adversarial_start
-        self.reconstruction_weight, self.learning_rate = reconstruction_weight, learning_rate
+        self.learning_rate = learning_rate
         self.network = Autoencoder(patch, channels, codes, width, depth)
         self.discriminator = patch_discriminator(width // 2)
         self.usage = CodebookUsage(branches=2, codes=codes)
@@ -66,31 +64,28 @@ class Tokenizer(pl.LightningModule):
         schedules: Any = self.lr_schedulers()
         progress = schedules[0].last_epoch / self._total_steps()
 
-        with self.toggled_optimizer(optimizers[0]):
+        with self.toggled_optimizer(optimizers[0]):  # keeps this loss from training the discriminator
             decoded, loss = self._autoencoder_loss(pictures, progress)
-            self._descend(loss, optimizers[0], schedules[0])
-        with self.toggled_optimizer(optimizers[1]):
-            critic_loss = hinge_loss(*self.discriminator(torch.cat([pictures, decoded.detach()])).chunk(2))
-            self._descend(critic_loss, optimizers[1], schedules[1])
+        critic_loss = hinge_loss(*self.discriminator(torch.cat([pictures, decoded.detach()])).chunk(2))
+        # One backward pass reaches every parameter, which is what DDP expects.
+        self.manual_backward(loss + critic_loss)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
         self.log_dict({"train/loss": loss, "train/discriminator_loss": critic_loss}, prog_bar=True)
 
     def _autoencoder_loss(self, pictures: Tensor, progress: float) -> tuple[Tensor, Tensor]:
         latents = self.network.encode(pictures)
         quantized = self.network.quantize(latents)
         decoded = self.network.decode(latents if torch.rand(()) < self.continuous_share else quantized.latents)
-        reconstruction = self.reconstruction_weight * F.l1_loss(decoded, pictures)
+        reconstruction = F.l1_loss(decoded, pictures)
         loss = reconstruction + quantized.commitment + self.entropy_weight * (1 - 0.9 * progress) * quantized.entropy
         if progress >= self.adversarial_start:
             adversarial = -self.discriminator(decoded).mean()
             balance = gradient_ratio(reconstruction, adversarial, self.network.to_pixels.weight)
             loss = loss + self.adversarial_weight * balance * adversarial
         return decoded, loss
-
-    def _descend(self, loss: Tensor, optimizer: Any, schedule: Any) -> None:
-        optimizer.zero_grad()
-        self.manual_backward(loss)
-        optimizer.step()
-        schedule.step()
 
     def _total_steps(self) -> int:
         # Lightning's max_steps counts once for each of the two optimizers.

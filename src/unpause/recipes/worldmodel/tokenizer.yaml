@@ -14,8 +14,8 @@ data:
   frames: 1
   batch_size: 16
 trainer:
-  max_steps: 2400 # Lightning counts both optimizers, so this is 1200 steps
-  val_check_interval: 400
+  max_steps: 3000 # Lightning counts both optimizers, so this is 1500 steps
+  val_check_interval: 500
   check_val_every_n_epoch: null
 stages: [fit, test]
-media: {every: 400, test_batches: 1}
+media: {every: 500, test_batches: 1}

@@ -17,10 +17,10 @@ data:
   frames: 6
   batch_size: 8
 trainer:
-  max_steps: 900
-  val_check_interval: 300
+  max_steps: 800
+  val_check_interval: 400
   check_val_every_n_epoch: null
   gradient_clip_val: 1
 stages: [fit, test]
 ema: {decay: 0.99, source: network, evaluate: ema}
-media: {every: 300, test_batches: 1, fps: 5}
+media: {every: 400, test_batches: 1, fps: 5}
