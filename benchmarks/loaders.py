@@ -51,7 +51,7 @@ def timed(action, clock):
 
 def throughput(workers, rounds, clock):
     """Samples per second over one epoch, to those of the DataLoader itself."""
-    loader = DataLoader(Crops(32 * 400), 32, shuffle=True, num_workers=workers)
+    loader = DataLoader(Crops(32 * (400 if workers else 100)), 32, shuffle=True, num_workers=workers)
     feed = feed_for(loader)
 
     def theirs():
@@ -102,7 +102,7 @@ def measure(rounds=7, clock=time.perf_counter):
     """Each measure's figures, one for each round."""
     fresh, resumed = late_resume(rounds, clock)
     return {
-        "samples per second to the DataLoader's, 0 workers": throughput(0, rounds, clock),
+        "samples per second to the DataLoader's, 0 workers": throughput(0, 5 * rounds, clock),
         "samples per second to the DataLoader's, 2 workers": throughput(2, rounds, clock),
         "seconds to the first batch of a million samples, fresh": fresh,
         "seconds to the first batch of a million samples, resumed late": resumed,

@@ -41,6 +41,7 @@ def test_streams_of_uneven_length_end_together_and_resume_exactly(lab):
     lab.assert_same("straight", "paused")
 
 
+@pytest.mark.slow
 def test_each_sample_comes_once_an_epoch_across_a_change_of_ranks(lab):
     data = "data._target_=support.loader_runs.Unseeded", "trainer.max_epochs=2"
     output = lab.train("run", *data, "trainer.devices=2", "data.batch_size=2", ranks=2, stop="TERM@6", expect=75)

@@ -145,6 +145,7 @@ def test_saved_state_can_be_restored_twice():
         (lambda model: setattr(model, "batches", iter([1, 2])), "model.batches"),
         (lambda model: setattr(model, "pick", lambda x: x), "model.pick"),
         (lambda model: model.net.__setitem__(1, nn.GELU()), "model.net.1"),
+        (lambda model: model.net.register_forward_hook(lambda *_: None), "model.net.<hooks>"),
     ],
 )
 def test_what_cannot_come_back_is_named_unless_excluded(change, name):
@@ -298,3 +299,38 @@ def test_submodule_that_a_start_hook_adds_gets_its_attributes_back():
 
     _, after, caveats = resumed(change, rehooked=start)
     assert (caveats, after.head.calls) == ([], 5)
+
+
+def test_new_objects_that_several_attributes_share_stay_one():
+    def change(model):
+        row = [torch.zeros(1)]
+        model.meter.rows, model.current = {"all": [row, row]}, row[0]
+
+    _, after, caveats = resumed(change)
+    first, second = after.meter.rows["all"]
+    assert caveats == []
+    assert first is second
+    assert first[0] is after.current
+
+
+def test_view_of_a_weight_or_an_attribute_stays_a_view():
+    def change(model):
+        model.row, model.tail = model.net[0].weight.detach()[1], model.table[5:]
+
+    _, after, caveats = resumed(change)
+    after.net[0].weight.data.fill_(3)
+    after.table[5] = 4
+    assert (caveats, after.row.tolist(), after.tail[0]) == ([], [3, 3], 4)
+
+
+def test_visit_to_an_earlier_state_ends_with_the_very_same_objects():
+    model = Model()
+    attributes = watch(model)
+    model.weights = weights = torch.zeros(2)
+    earlier = attributes.capture()
+    weights += 1
+    come_back = attributes.hold()
+    attributes.visit(earlier)
+    assert model.weights.tolist() == [0, 0]
+    come_back()
+    assert model.weights is weights

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from unpause.state.plain import NotPlain, from_plain, same, to_plain
+from unpause.state.parts import NotPlain
+from unpause.state.plain import from_plain, same, to_plain
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -276,7 +276,7 @@ LIMITED = {"limit_train_batches": 3}
 # Each kind's loader, and the Trainer's arguments that it needs.
 WITHOUT_WORKERS = {
     "shuffled": (shuffled, {}),
-    "limited": (lambda: shuffled(generator=torch.Generator(), drop_last=True), {"limit_train_batches": 2}),
+    "limited": (lambda: shuffled(generator=torch.Generator(), drop_last=True), {"limit_train_batches": 2, "max_epochs": 3}),
     "loader's generator": (lambda: shuffled(generator=torch.Generator().manual_seed(1)), {}),
     "weighted": (lambda: sampled(WeightedRandomSampler(range(1, 13), 10, generator=torch.Generator())), {}),
     "distributed sampler": (lambda: sampled(DistributedSampler(range(12), 1, 0)), {}),
@@ -309,7 +309,7 @@ WITHOUT_WORKERS = {
     "tensor of batches": (lambda: torch.randn(4, BATCH, 3), {}),
     "generator": (batches, LIMITED),
     "own state": (Resumable, {}),
-    "own state, limited": (Resumable, LIMITED),
+    "own state, limited": (Resumable, LIMITED | {"max_epochs": 3}),
     "own state that leaves something out": (ForgetsShuffle, {}),
     "torchdata, indexed": (lambda: stateful(Items(), shuffle=True), {}),
     "torchdata, stream": (lambda: stateful(Stream()), {}),
@@ -318,7 +318,7 @@ WITHOUT_WORKERS = {
         {},
     ),
     "cycling stream": (lambda: long_and_short("max_size_cycle", DataLoader(Stream(5), BATCH)), {}),
-    "min_size": (lambda: long_and_short("min_size"), {}),
+    "min_size": (lambda: long_and_short("min_size"), {"max_epochs": 3}),
     "max_size": (lambda: long_and_short("max_size"), {}),
 }
 WITH_WORKERS = {

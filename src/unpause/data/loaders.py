@@ -23,7 +23,7 @@ class Loaders:
     def __init__(
         self, trainer: Any, seed: int, attributes: Callable[[], Attributes], on_progress: Callable[[], None]
     ) -> None:
-        """`attributes` gives the run's one Attributes. It is called whenever `fit` builds a loader."""
+        """`attributes` gives the run's one Attributes. It is called whenever a loader is built."""
         self._trainer = trainer
         self._supplies = {stage: Supply(trainer, stage, seed, attributes, on_progress) for stage in STAGES}
         self._train, self._validation = self._supplies["train"], self._supplies["validation"]

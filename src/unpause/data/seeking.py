@@ -83,14 +83,14 @@ class SeekingFeed(Feed):
 
     def resume(self, saved: Plain, stop: float, needs_newest: bool) -> tuple[Any, list[Caveat]]:
         content, order = self._scopes(saved)
-        content_now, order_now = content.capture(), order.capture()
+        return_content, return_order = content.hold(), order.hold()
         is_open, count, in_workers = saved["is_open"], saved["count"], saved["worker_changes"]
         # State that loading has changed is right only at the start of the pass, and in the main process also now.
         has_moved = bool(in_workers) or (not self.worker_count and not _same_but_generators(content, saved["start"][0]))
         must_replay = is_open and has_moved and (bool(in_workers) or needs_newest)
         checked = 0 if has_moved else count - 1
-        content.restore(saved["start"][0], keep_unsaveable=True)
-        order.restore(saved["start"][1], keep_unsaveable=True)
+        content.visit(saved["start"][0])
+        order.visit(saved["start"][1])
 
         self._enter(saved["key"], stop if is_open else checked + 1, checked)
         batch, caveats = END, []
@@ -105,7 +105,7 @@ class SeekingFeed(Feed):
             caveats += self._catch_up(saved)
         if is_open and not has_moved:
             # Before the workers read ahead: if there are more of them now, they draw past the saved state.
-            order.restore(order_now, keep_unsaveable=True)
+            return_order()
         if not has_moved:
             batch = self.next()
             caveats = caveats or self._differs(saved["newest"], batch)
@@ -113,8 +113,8 @@ class SeekingFeed(Feed):
             self._order.close()
             self.close()
         if has_moved or not is_open:
-            order.restore(order_now, keep_unsaveable=True)
-        content.restore(content_now, keep_unsaveable=True)
+            return_order()
+        return_content()
         self._take_over(saved)
         return batch, caveats
 
@@ -128,13 +128,13 @@ class SeekingFeed(Feed):
 
     def jump(self, saved: Plain, key: list[int], position: int, stop: float) -> list[Caveat]:
         content, order = self._scopes(saved)
-        content_now = content.capture()
-        content.restore(saved["start"][0], keep_unsaveable=True)
-        order.restore(saved["start"][1], keep_unsaveable=True)
+        return_content = content.hold()
+        content.visit(saved["start"][0])
+        order.visit(saved["start"][1])
         self.begin(key, stop)
         self.count = position
         self._order.drop_before(position)
-        content.restore(content_now, keep_unsaveable=True)
+        return_content()
         return []
 
 

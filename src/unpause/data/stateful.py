@@ -12,8 +12,8 @@ from unpause.data.shield import starting_workers
 from unpause.data.streaming import ReplayingFeed
 from unpause.state.attributes import Attributes
 from unpause.state.generators import Generators
-from unpause.state.parts import Caveat, Plain
-from unpause.state.plain import NotPlain, from_plain, same, to_plain
+from unpause.state.parts import Caveat, NotPlain, Plain
+from unpause.state.plain import from_plain, same, to_plain
 
 
 class StatefulFeed(ReplayingFeed):
@@ -70,10 +70,10 @@ class StatefulFeed(ReplayingFeed):
 
     def resume(self, saved: Plain, stop: float, needs_newest: bool) -> tuple[Any, list[Caveat]]:
         scope = self._scope(saved)
-        now = scope.capture()
+        come_back = scope.hold()
         self._before_pass = saved["before_pass"]
         if saved["before_newest"] is not None:
-            scope.restore(saved["start"], keep_unsaveable=True)
+            scope.visit(saved["start"])
             state, generators = saved["before_newest"]
             self.loader.load_state_dict(from_plain(state))
             self._enter(saved["key"], stop, saved["count"] - 1)
@@ -81,18 +81,18 @@ class StatefulFeed(ReplayingFeed):
             batch = super()._fetch()
             is_right = not self._differs(saved["newest"], batch) and same(self._apart.state(), saved["generators"])
             if is_right:
-                scope.restore(now, keep_unsaveable=True)
+                come_back()
                 self._newest.note(batch)
                 self._before_newest = saved["before_newest"]
                 self._take_over(saved)
                 return batch, []
             self.finish()
-            scope.restore(now, keep_unsaveable=True)
+            come_back()
         batch, caveats = super().resume(saved, stop, needs_newest)
         if not saved["is_open"]:
             self._after_pass = saved["after_pass"]
             self._stand_after(saved["after_pass"])
-            scope.restore(now, keep_unsaveable=True)
+            come_back()
         return batch, caveats
 
     def jump(self, saved: Plain, key: list[int], position: int, stop: float) -> list[Caveat]:

@@ -29,7 +29,7 @@ class ReplayingFeed(Feed):
     def __init__(self, loader: Any, setting: Setting) -> None:
         super().__init__(loader, setting)
         self._batches: Any = None
-        self._is_ours = iterates_as_stock(loader) and loader.num_workers > 0
+        self._is_ours = iterates_as_stock(loader) and loader.num_workers > 0 and not hasattr(loader, "state_dict")
         found = [] if self._is_ours else [one.value for one in walk({"": loader})]
         # Workers that the user's code starts, from this loader or from one inside it.
         self._inner = [one for one in found if isinstance(one, DataLoader) and one.num_workers > 0]
@@ -121,7 +121,7 @@ class ReplayingFeed(Feed):
 
     def resume(self, saved: Plain, stop: float, needs_newest: bool) -> tuple[Any, list[Caveat]]:
         scope = self._scope(saved)
-        now = scope.capture()
+        come_back = scope.hold()
         if saved["is_open"] or self._goes_on:
             batch = self._replay(scope, saved, saved["key"], saved["count"])
             caveats = self._differs(saved["newest"], batch)
@@ -131,7 +131,7 @@ class ReplayingFeed(Feed):
         if not saved["is_open"]:
             self.finish()
             self._end_workers()
-        scope.restore(now, keep_unsaveable=True)
+        come_back()
         self._take_over(saved)
         return batch, caveats
 
@@ -144,7 +144,7 @@ class ReplayingFeed(Feed):
 
     def _rewind(self, scope: Attributes, saved: Plain) -> None:
         """Puts the user's objects back to the start of the pass."""
-        scope.restore(saved["start"], keep_unsaveable=True)
+        scope.visit(saved["start"])
 
     def _replay(self, scope: Attributes, saved: Plain, key: list[int], count: int) -> Any:
         self._rewind(scope, saved)

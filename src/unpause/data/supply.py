@@ -20,6 +20,7 @@ from unpause.data.stateful import StatefulFeed
 from unpause.data.streaming import ReplayingFeed
 from unpause.errors import Refused
 from unpause.state.attributes import Attributes, without_unsaved
+from unpause.state.entries import UNSAVED
 from unpause.state.generators import generator_state, generators_kept, seed_all, set_generator_state
 from unpause.state.kinds import is_hidden_iterator, package_of
 from unpause.state.parts import Caveat, Plain
@@ -58,7 +59,9 @@ class Supply:
         self.close()
         every = self._trainer.reload_dataloaders_every_n_epochs if self._is_fit else 0
         period = self._trainer.current_epoch // every if every else 0
-        attributes = self._run_attributes() if self._is_fit else Attributes({}, 0)
+        attributes = self._run_attributes()
+        if not self._is_fit:  # nothing of these stages is saved
+            attributes = Attributes({}, 0, attributes.exclude)
         attributes.release(self.stage)
         before, state = attributes.rebound(), attributes.capture()
         with generators_kept():
@@ -171,7 +174,8 @@ class Supply:
         # `estimated_stepping_batches` builds the loaders before the checkpoint's counters are loaded.
         if not (self.feeds and same(self._load, {key: saved[key] for key in self._load})):
             self._run_attributes().release(self.stage)
-            caveats = self._run_attributes().restore(saved["attributes"], keep_unsaveable=True)
+            # What only the start hooks or earlier loaders made is not there yet, and that is no loss.
+            caveats = [one for one in self._run_attributes().visit(saved["attributes"]) if UNSAVED in one]
             with as_of(self._trainer, saved["moment"]):
                 self.loop.rebuild()
         self.loop.reloaded_at = saved["reloaded_at"]
@@ -179,8 +183,7 @@ class Supply:
             return [f"there are {len(self.feeds)} {self.stage} loaders, and there were {len(saved['shapes'])}"]
         for feed, then in zip(self.feeds, saved["shapes"], strict=True):
             caveats += _compare(feed, then)
-        # A value of that time may refer to loaders that were replaced since.
-        return [caveat for caveat in caveats if "no longer exists" not in caveat] + saved["caveats"]
+        return caveats + saved["caveats"]
 
     def restore(self, saved: Plain) -> None:
         """A hook that fired again may have built the loaders once more."""
@@ -194,7 +197,7 @@ def _feed_for(loader: Any, setting: Setting) -> Feed:
     if is_indexed and (iterates_as_stock(loader) or package_of(type(loader)) == "torchdata"):
         return SeekingFeed(loader, setting)
     has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-    return (StatefulFeed if has_state and not iterates_as_stock(loader) else ReplayingFeed)(loader, setting)
+    return (StatefulFeed if has_state else ReplayingFeed)(loader, setting)
 
 
 def sample_count(loader: object) -> float:

@@ -1,15 +1,19 @@
 """State in plain attributes: whatever has changed in the user's objects since a baseline."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from unpause.state.choosing import watch_for
 from unpause.state.entries import Entries, entry_name
+from unpause.state.field_watches import Fields
 from unpause.state.generators import is_own_generator
+from unpause.state.kinds import ATOMS
 from unpause.state.parts import Caveat, Plain
 from unpause.state.walk import name_filter, walk
-from unpause.state.watches import WHOLE, Fields, Items, Watch, watch_for
+from unpause.state.watches import WHOLE, Items, Watch
 from unpause.terminal import name_some
 
 # All baselines together may take this many times the limit. Those under a 256th of it are always kept.
@@ -50,8 +54,8 @@ class Attributes:
             spent += size if fits else 0
             return fits
 
-        for found in walk(roots, self._is_excluded, self._entries.names, self._trained):
-            name = self._entries.add(found.name, found.value)
+        for found in walk(roots, self._is_excluded, self._entries.references.watched, self._trained):
+            name = self._entries.references.add(found.name, found.value)
             names.append(name)
             if not found.is_excluded and (watch := watch_for(found, may_copy)) is not None:
                 self._watches[name] = watch
@@ -62,7 +66,7 @@ class Attributes:
     def release(self, group: str) -> None:
         for name in self._groups.pop(group, ([], 0))[0]:
             self._watches.pop(name, None)
-            self._entries.remove(name)
+            self._entries.references.remove(name)
 
     def rebase_moved(self) -> None:
         """Counts as unchanged the tensors that a move to another device or type has replaced."""
@@ -98,39 +102,67 @@ class Attributes:
         return [watch.target for watch in self._watches.values() if is_own_generator(watch.target)]
 
     def name_of(self, value: object) -> str | None:
-        return self._entries.names.get(id(value))
+        return self._entries.references.watched.get(id(value))
 
     def changed(self) -> list[str]:
         """The names of what differs from the baseline."""
         return [entry_name(name, key) for name, key, watch in self._changes() if not self._entries.is_kept(watch, key)]
+
+    def starting_values(self) -> dict[str, object]:
+        """For the attributes that have changed, the number or text that each held at the baseline."""
+        found = {
+            entry_name(name, key): watch.baseline.get(key)
+            for name, key, watch in self._changes()
+            if isinstance(watch, Fields)
+        }
+        return {name: value for name, value in found.items() if type(value) in (bool, int, float, str)}
 
     def rebound(self) -> dict[str, object]:
         """The attributes that hold another object than at the baseline."""
         changes = self._changes()
         return {entry_name(name, key): watch.get(key) for name, key, watch in changes if isinstance(watch, Fields)}
 
+    def starting_values(self) -> dict[str, Plain]:
+        """The number or text that each changed attribute had at the baseline."""
+        values = {
+            entry_name(name, key): watch.baseline[key]
+            for name, key, watch in self._changes()
+            if isinstance(watch, Fields) and key in watch.baseline
+        }
+        return {name: value for name, value in values.items() if type(value) in ATOMS and value == value}
+
     def capture(self) -> Plain:
         changes: dict[str, dict[str, Plain]] = {}
         self._entries.begin()
         for name, key, watch in self._changes():
-            changes.setdefault(name, {})[key] = self._entries.write(name, key, watch)
+            changes.setdefault(name, {})[key] = self._entries.write(entry_name(name, key), key, watch)
         return changes
 
-    def restore(self, saved: Plain, keep_unsaveable: bool = False) -> list[Caveat]:
-        """With `keep_unsaveable`, it drops no value that a capture made before could not bring back."""
+    def restore(self, saved: Plain) -> list[Caveat]:
+        return self._restore(saved, False, {})
+
+    def visit(self, saved: Plain) -> list[Caveat]:
+        """Goes back to an earlier state for a while, so it drops no value that could not be brought back."""
+        return self._restore(saved, True, {})
+
+    def hold(self) -> Callable[[], object]:
+        """Returns a function that comes back to the present from a visit, with the very same objects if it can."""
+        holders = ((name, key, watch) for name, key, watch in self._changes() if isinstance(watch, Fields | Items))
+        return functools.partial(
+            self._restore, self.capture(), True, {entry_name(name, key): watch.get(key) for name, key, watch in holders}
+        )
+
+    def _restore(self, saved: Plain, keep_unsaveable: bool, former: Mapping[str, object]) -> list[Caveat]:
         problems = {}
         self._entries.begin()
         for name, key, watch in list(self._changes()):
-            if key not in saved.get(name, ()) and (problem := self._entries.reset(watch, key, keep_unsaveable)):
-                problems[entry_name(name, key)] = problem
+            if key not in saved.get(name, ()):
+                problems[entry_name(name, key)] = self._entries.reset(watch, key, keep_unsaveable)
         for name, entries in saved.items():
             for key, entry in entries.items():
-                label = entry_name(name, key)
-                if not self._is_excluded(label) and (
-                    problem := self._entries.read(label, key, self._watches.get(name), entry)
-                ):
-                    problems[label] = problem
-        return _grouped(problems)
+                if not self._is_excluded(label := entry_name(name, key)):
+                    problems[label] = self._entries.read(label, key, self._watches.get(name), entry, former.get(label))
+        return _grouped({label: problem for label, problem in problems.items() if problem})
 
     def _changes(self) -> Iterator[tuple[str, str, Watch]]:
         for name, watch in self._watches.items():

@@ -1,23 +1,25 @@
 """One changed attribute as an entry of a checkpoint, and back.
 
-An entry is ("value", plain), ("alias", name of an earlier entry), ("removed",), ("kept",) for what needs no saving,
-("state", class, plain) for what is loaded into the object in place, ("function", name), or ("unsaved", why).
+An entry is ("value", plain), ("removed",), ("kept",) for what needs no saving, ("state", class, plain) for what is
+loaded into an object that a hook builds again, ("function", ...) to recognise such a function, or ("unsaved", why).
 """
 
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from unpause.bridge.internals.fields import HYPERPARAMETERS, bookkeeping_fields, kept_by_trainer, module_tables
+from unpause.state.field_watches import Fields
 from unpause.state.kinds import CONSTANTS, fields_of, has_optimizer_state, is_library, is_service
-from unpause.state.parts import Plain
-from unpause.state.plain import NotPlain, from_plain, same, to_plain
+from unpause.state.parts import NotPlain, Plain
+from unpause.state.plain import from_plain, same, to_plain
+from unpause.state.references import References
 from unpause.state.walk import walk
-from unpause.state.watches import REMOVED, WHOLE, Fields, Watch, Whole
+from unpause.state.watches import REMOVED, WHOLE, Values, Watch, Whole
 
-_TRAINED = "tensor of the model:"
+UNSAVED = "could not be saved"
 # What an unusual class, or one that was edited since the save, raises. It costs a caveat and not the run.
 _MISFITS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -29,56 +31,37 @@ def entry_name(holder: str, key: str) -> str:
 class Entries:
     def __init__(self, roots: Mapping[str, Any], limit_bytes: int) -> None:
         self._roots, self._limit_bytes = roots, limit_bytes
-        self.names: dict[int, str] = {}
-        self._objects: dict[str, object] = {}
+        self.references = References(roots.get("model"))
         self.begin()
-
-    def add(self, name: str, value: object) -> str:
-        """Gives the object a name by which entries refer to it."""
-        while name in self._objects:
-            name += "'"
-        self.names[id(value)], self._objects[name] = name, value
-        return name
-
-    def remove(self, name: str) -> None:
-        del self.names[id(self._objects.pop(name))]
 
     def begin(self) -> None:
         """Starts one capture or restore."""
-        self._written: dict[int, str] = {}
-        self._read: dict[str, object] = {}
-        self._reused: set[int] = set()
-        self._tensor_names: dict[int, str] | None = None
+        self.references.begin()
         self._stored_by_owners: set[int] | None = None
 
-    def write(self, holder: str, key: str, watch: Watch) -> Plain:
+    def write(self, label: str, key: str, watch: Watch) -> Plain:
         if self.is_kept(watch, key):
             return ("kept",)
-        value = None
         try:
-            value = watch.get(key)
-            if isinstance(watch, Fields) and type(value) not in CONSTANTS and value is not REMOVED:
-                if id(value) in self._written:
-                    return "alias", self._written[id(value)]
-                entry = self._entry(value)
-                if entry[0] == "value":
-                    self._written[id(value)] = entry_name(holder, key)
-                return entry
-            return self._entry(value)
+            entry = self._entry(watch, key)
         except (NotPlain, *_MISFITS) as reason:
+            value = watch.get(key) if isinstance(watch, Fields) else watch.target
             return ("kept",) if self._is_stored_by_owner(value) else ("unsaved", str(reason))
+        self.references.name_parts(label)
+        return entry
 
-    def read(self, label: str, key: str, watch: Watch | None, entry: Plain) -> str | None:
-        """Returns what went wrong, worded to follow the attribute's name."""
+    def read(self, label: str, key: str, watch: Watch | None, entry: Plain, former: object) -> str | None:
+        """Returns what went wrong, worded to follow the attribute's name. `former` is tried before a copy is built."""
         tag = entry[0]
         if tag == "kept":
             return None
         if tag == "unsaved":
-            return f"could not be saved: {entry[1]}"
+            return f"{UNSAVED}: {entry[1]}"
         if watch is None:
             return "no longer exists"
         try:
-            self._put(label, key, watch, entry)
+            self._put(key, watch, entry, former)
+            self.references.name_parts(label)
         except (NotPlain, *_MISFITS) as reason:
             return f"could not be restored: {reason}"
         return None
@@ -87,7 +70,7 @@ class Entries:
         if self.is_kept(watch, key):
             return None
         try:
-            if not keep_unsaveable or self._entry(watch.get(key))[0] in ("value", "removed"):
+            if not keep_unsaveable or self._entry(watch, key)[0] in ("value", "removed"):
                 watch.reset(key)
         except NotPlain as reason:
             return None if keep_unsaveable else f"could not be restored: {reason}"
@@ -108,10 +91,15 @@ class Entries:
             return False
         return is_service(value) or any(value is kept for kept in kept_by_trainer(self._roots.get("model")))
 
-    def _entry(self, value: Any) -> Plain:
+    def _entry(self, watch: Watch, key: str) -> Plain:
+        value: Any = watch.get(key)
+        self.references.unnamed = []
         if value is REMOVED:
             return ("removed",)
-        if id(value) not in self.names and (has_optimizer_state(value) or isinstance(value, torch.nn.Module)):
+        if isinstance(watch, Values):  # by its name, it would be a view of itself
+            return "value", to_plain(value, self._limit_bytes)
+        if (has_optimizer_state(value) or isinstance(value, torch.nn.Module)) and self._is_new(value):
+            self.references.unnamed.append(value)
             return "state", type(value).__name__, self._plain(_state_of(value))
         try:
             return "value", self._plain(value)
@@ -124,63 +112,36 @@ class Entries:
             cells = {} if is_library(value.__globals__.get("__name__", "")) else fields_of(value)
             return "function", value.__qualname__, value.__code__.co_code.hex(), self._plain(cells)
 
-    def _put(self, label: str, key: str, watch: Watch, entry: Plain) -> None:
+    def _put(self, key: str, watch: Watch, entry: Plain, former: object) -> None:
+        """An object that is right already stays, for others may hold it too."""
+        if self._is_in_place(watch, key, entry):
+            return
+        if former is not None:
+            watch.put(key, former)
+            if self._is_in_place(watch, key, entry):
+                return
         tag, current = entry[0], watch.get(key)
-        if tag == "removed":
-            watch.put(key, REMOVED)
-        elif tag == "alias":
-            watch.put(key, self._named(entry[1], self._read))
-        elif self._is_in_place(current, entry):  # others may hold what a hook has built again
-            self._read[label] = current
-        elif tag == "value":
-            self._read[label] = from_plain(entry[1], self._object_named)
-            watch.put(key, self._read[label])
-        elif tag == "state" and type(current).__name__ == entry[1] and id(current) not in self.names:
-            _load_state(current, from_plain(entry[2], self._object_named))
+        if tag in ("removed", "value"):
+            watch.put(key, from_plain(entry[1], self.references.named) if tag == "value" else REMOVED)
+        elif tag == "state" and type(current).__name__ == entry[1] and self._is_new(current):
+            _load_state(current, from_plain(entry[2], self.references.named))
         else:
             raise NotPlain("no start hook builds it again")
+        self._entry(watch, key)  # finds the new parts
 
-    def _is_in_place(self, current: object, entry: Plain) -> bool:
-        if id(current) in self._reused:
-            return False
+    def _is_in_place(self, watch: Watch, key: str, entry: Plain) -> bool:
         try:
-            is_same = same(self._entry(current), entry)
+            return same(self._entry(watch, key), entry)
         except NotPlain:
             return False
-        if is_same and isinstance(current, torch.Tensor | list | dict | set):
-            self._reused.add(id(current))
-        return is_same
+
+    def _is_new(self, value: object) -> bool:
+        is_known = self.references.name_of(value) is not None
+        self.references.unnamed = []
+        return not is_known
 
     def _plain(self, value: object) -> Plain:
-        return to_plain(value, self._limit_bytes, self._name_of)
-
-    def _name_of(self, value: object) -> str | None:
-        if (name := self.names.get(id(value))) is not None or not isinstance(value, torch.Tensor):
-            return name
-        if self._tensor_names is None:
-            self._tensor_names = {id(tensor): name for name, tensor in self._model_tensors()}
-        return self._tensor_names.get(id(value))
-
-    def _object_named(self, name: str) -> object:
-        return self._named(name, dict(self._model_tensors()) if name.startswith(_TRAINED) else self._objects)
-
-    @staticmethod
-    def _named(name: str, objects: Mapping[str, object]) -> object:
-        if name not in objects:
-            raise NotPlain(f"it refers to {name.removeprefix(_TRAINED)}, which no longer exists")
-        return objects[name]
-
-    def _model_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        model = self._roots.get("model")
-        pending, seen = [(f"{_TRAINED}model", model)] if isinstance(model, torch.nn.Module) else [], set()
-        for name, module in pending:
-            submodules, parameters, buffers = module_tables(module)
-            for key, tensor in (*parameters.items(), *buffers.items()):
-                yield f"{name}.{key}", tensor
-            for key, submodule in submodules.items():
-                if submodule is not None and id(submodule) not in seen:
-                    seen.add(id(submodule))
-                    pending.append((f"{name}.{key}", submodule))
+        return to_plain(value, self._limit_bytes, self.references.name_of)
 
     def _is_stored_by_owner(self, value: object) -> bool:
         """Whether its tensors are all in the `state_dict` of a callback or the datamodule, which Lightning saves."""

@@ -32,7 +32,14 @@ _SERVICES = frozenset(
     }
     | {"tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "mlflow", "matplotlib", "h5py", "lmdb", "unpause"}
 )
-_TORCH_SERVICES = ("torch.utils.hooks", "torch.utils.tensorboard", "torch.cuda", "torch.distributed", "torch.profiler")
+_TORCH_SERVICES = (
+    "torch.utils.hooks",
+    "torch.utils.tensorboard",
+    "torch.cuda",
+    "torch.distributed",
+    "torch.profiler",
+    "torch._dynamo",
+)
 _LIGHTNING = frozenset({"pytorch_lightning", "lightning", "lightning_fabric"})
 _USER_CODE_OF_OURS = ("unpause.recipes", "unpause.sequence")
 _NAMESPACES = frozenset({"SimpleNamespace", "Namespace", "UserDict", "UserList", "partial"})

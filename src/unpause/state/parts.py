@@ -17,3 +17,7 @@ class StatePart(Protocol):
 
     def restore(self, saved: Plain) -> list[Caveat]:
         """It neither changes nor keeps `saved`, which may be restored again."""
+
+
+class NotPlain(Exception):
+    """The value has no plain form, or the plain form cannot be built here. The message says why."""

@@ -6,14 +6,12 @@ Lists, dicts with text keys and ordinary CPU tensors stand for themselves. A tup
 import collections
 import enum
 import functools
-import importlib
 import itertools
 import math
 import pathlib
-import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,27 +19,43 @@ import torch
 from omegaconf import OmegaConf
 
 from unpause.bridge.internals.fields import bookkeeping_fields
-from unpause.state.generators import generator_state, is_own_generator, set_generator_state
-from unpause.state.kinds import ATOMS, fields_of, is_open, set_field
-from unpause.state.parts import Plain
+from unpause.state.builders import BUILDERS, build_generator, look_up
+from unpause.state.generators import generator_state, is_own_generator
+from unpause.state.kinds import ATOMS, CONSTANTS, fields_of, is_open
+from unpause.state.parts import NotPlain, Plain
 
 # What an item costs beside its content, in a file and in time.
 _ATOM_BYTES, _OBJECT_BYTES, _TENSOR_BYTES = 8, 128, 1024
 _DEEPEST = 64
-
-
-class NotPlain(Exception):
-    """The value has no plain form, or the plain form cannot be built here. The message says why."""
+_UNCHANGING = (
+    tuple,
+    frozenset,
+    type,
+    np.generic,
+    enum.Enum,
+    pathlib.PurePath,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodType,
+)
 
 
 def to_plain(
     value: object, limit_bytes: float = math.inf, name_of: Callable[[object], str | None] | None = None
 ) -> Plain:
     """A copy that shares nothing with the value. Objects that `name_of` knows are stored as their names."""
-    return _Writer(limit_bytes, name_of).write(value)
+    writer = _Writer(limit_bytes, name_of, set())
+    plain = writer.write(value)
+    return _Writer(limit_bytes, name_of, writer.repeated).write(value) if writer.repeated else plain
+
+
+def is_mutable(value: object) -> bool:
+    return type(value) not in CONSTANTS and not isinstance(value, _UNCHANGING)
 
 
 def from_plain(plain: Plain, named: Callable[[str], object] | None = None) -> Any:
+    shared: dict[int, object] = {}
+
     def read(part: Plain) -> Any:
         kind = type(part)
         if kind is list:
@@ -51,9 +65,11 @@ def from_plain(plain: Plain, named: Callable[[str], object] | None = None) -> An
         if kind is not tuple:
             return part.detach().to("cpu", copy=True) if isinstance(part, torch.Tensor) else part
         tag, *parts = part
+        if tag == "shared":
+            return shared.setdefault(parts[0], read(parts[1])) if parts[1:] else shared[parts[0]]
         if tag == "generator":
-            return _generator(*parts)
-        builder: Any = named if tag == "name" else _BUILDERS[tag]
+            return build_generator(read(parts[0]), *parts[1:])
+        builder: Any = named if tag == "name" else BUILDERS[tag]
         return builder(*map(read, parts))
 
     return read(plain)
@@ -86,13 +102,19 @@ def _all_atoms(items: Iterable[object]) -> bool:
 
 
 class _Writer:
-    def __init__(self, limit_bytes: float, name_of: Callable[[object], str | None] | None) -> None:
-        self._left, self._name_of, self._depth = limit_bytes, name_of, 0
+    def __init__(self, limit_bytes: float, name_of: Callable[[object], str | None] | None, shared: set[int]) -> None:
+        """`shared` holds the ids of the objects that the value holds more than once, which a first writer finds."""
+        self._left, self._name_of, self._shared, self._depth = limit_bytes, name_of, shared, 0
+        self._written: dict[int, tuple[int, object]] = {}
+        self.repeated: set[int] = set()
 
     def write(self, value: Any) -> Plain:
         if type(value) in ATOMS:
             self._spend(len(value) if type(value) is str else _ATOM_BYTES)
             return value
+        if id(value) in self._written:
+            self.repeated.add(id(value))
+            return "shared", self._written[id(value)][0]
         if self._name_of and (name := self._name_of(value)) is not None:
             return "name", name
         self._spend(_OBJECT_BYTES)
@@ -100,8 +122,11 @@ class _Writer:
         if self._depth > _DEEPEST:
             raise NotPlain("it is nested too deeply or holds itself")
         plain = self._array(value) or self._container(value) or self._constant(value) or self._object(value)
+        plain = plain[1] if plain[0] == "itself" else plain
         self._depth -= 1
-        return plain[1] if plain[0] == "itself" else plain
+        if is_mutable(value):
+            self._written[id(value)] = len(self._written), value
+        return ("shared", self._written[id(value)][0], plain) if id(value) in self._shared else plain
 
     def _spend(self, size: int) -> None:
         self._left -= size
@@ -191,7 +216,7 @@ class _Writer:
             return "global", value.__module__, value.__qualname__
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
             for path in value.__qualname__, value.__name__:
-                if _look_up(sys.modules.get(value.__module__), path) is value:
+                if look_up(sys.modules.get(value.__module__), path) is value:
                     return "global", value.__module__, path
         if kind is functools.partial:
             return "partial", self.write(value.func), self._items(value.args), self.write(value.keywords)
@@ -214,112 +239,3 @@ def _is_built_by_object(kind: type) -> bool:
     return kind is types.SimpleNamespace or not any(
         isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in kind.__mro__[:-1]
     )
-
-
-def _look_up(owner: object, path: str) -> Any:
-    return functools.reduce(lambda found, name: getattr(found, name, None), path.split("."), owner)
-
-
-def _global(module: str, path: str) -> Any:
-    try:
-        found = _look_up(importlib.import_module(module), path)
-    except ImportError:
-        found = None
-    if found is None:  # a class that a function defines has no importable name
-        found = next(
-            (kind for kind in _classes(object) if (kind.__module__, kind.__qualname__) == (module, path)), None
-        )
-    if found is None:
-        raise NotPlain(f"{module}.{path} no longer exists")
-    return found
-
-
-def _classes(base: type) -> Iterator[type]:
-    for kind in reversed(type.__subclasses__(base)):
-        yield kind
-        yield from _classes(kind)
-
-
-def _device(kind: str) -> torch.device:
-    """This process's device of that kind: its number may differ from that of the process that saved."""
-    if kind == "cuda":
-        return torch.device(kind, torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    return torch.device(kind)
-
-
-def _tensor(content: torch.Tensor, device: str, wants_gradient: bool, is_parameter: bool) -> torch.Tensor:
-    moved = content.to(_device(device))
-    return torch.nn.Parameter(moved, wants_gradient) if is_parameter else moved.requires_grad_(wants_gradient)
-
-
-def _array(content: torch.Tensor, layout: Any, shape: list[int], order: Any) -> np.ndarray:
-    return np.ndarray(shape, np.lib.format.descr_to_dtype(layout), content.numpy(), order=order).copy(order)
-
-
-def _generator(kind: Plain, device: str, state: Plain) -> object:
-    made = from_plain(kind)
-    if issubclass(made, torch.Generator):
-        generator = made(_device(device))
-    elif issubclass(made, random.Random | np.random.BitGenerator):
-        generator = made()
-    else:
-        generator = made(getattr(np.random, state["bit_generator"])())
-    set_generator_state(generator, state)
-    return generator
-
-
-def _with_fields(made: Any, fields: dict[str, object]) -> object:
-    for name, value in fields.items():
-        if isinstance(made, dict):
-            vars(made)[name] = value
-        else:
-            set_field(made, name, value)
-    return made
-
-
-def _mapping(kind: Any, keys: list[object], values: list[object], factory: Any, fields: dict[str, object]) -> object:
-    made = kind.__new__(kind)
-    if isinstance(made, collections.defaultdict):
-        made.default_factory = factory
-    base: Any = collections.OrderedDict if isinstance(made, collections.OrderedDict) else dict
-    for key, value in zip(keys, values, strict=True):
-        base.__setitem__(made, key, value)
-    return _with_fields(made, fields)
-
-
-def _collection(kind: Any, items: list[object], fields: dict[str, object]) -> object:
-    if kind.__module__ == "torch.return_types":
-        return kind(items)
-    base: Any = next(base for base in (list, tuple, set, frozenset) if issubclass(kind, base))
-    made = base.__new__(kind, items)
-    if base in (list, set):
-        base.__init__(made, items)
-    return _with_fields(made, fields)
-
-
-def _count(text: str) -> object:
-    numbers = text.removeprefix("count(").removesuffix(")").split(", ")
-    return itertools.count(*(int(number) if number.lstrip("-").isdigit() else float(number) for number in numbers))
-
-
-_BUILDERS: dict[str, Callable[..., object]] = {
-    "array": _array,
-    "bytes": lambda text, mutable: (bytearray if mutable else bytes)(text, "latin-1"),
-    "call": lambda kind, arguments: kind(*arguments),
-    "collection": _collection,
-    "config": OmegaConf.create,
-    "count": _count,
-    "deque": collections.deque,
-    "device": _device,
-    "global": _global,
-    "mapping": _mapping,
-    "method": getattr,
-    "object": lambda kind, fields: _with_fields(
-        kind() if kind is types.SimpleNamespace else object.__new__(kind), fields
-    ),
-    "objects": lambda items, shape: np.fromiter(items, object, len(items)).reshape(shape),
-    "partial": lambda function, arguments, keywords: functools.partial(function, *arguments, **keywords),
-    "scalar": lambda content, layout: np.frombuffer(bytes.fromhex(content), np.lib.format.descr_to_dtype(layout))[0],
-    "tensor": _tensor,
-    "tuple": tuple,
-}

@@ -88,3 +88,7 @@ def kept_by_trainer(model: object) -> list[object]:
         return []
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     return [*trainer.optimizers, *schedulers, *trainer.callbacks, getattr(trainer.precision_plugin, "scaler", None)]
+
+
+def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
