@@ -276,7 +276,10 @@ LIMITED = {"limit_train_batches": 3}
 # Each kind's loader, and the Trainer's arguments that it needs.
 WITHOUT_WORKERS = {
     "shuffled": (shuffled, {}),
-    "limited": (lambda: shuffled(generator=torch.Generator(), drop_last=True), {"limit_train_batches": 2, "max_epochs": 3}),
+    "limited": (
+        lambda: shuffled(generator=torch.Generator(), drop_last=True),
+        {"limit_train_batches": 2, "max_epochs": 3},
+    ),
     "loader's generator": (lambda: shuffled(generator=torch.Generator().manual_seed(1)), {}),
     "weighted": (lambda: sampled(WeightedRandomSampler(range(1, 13), 10, generator=torch.Generator())), {}),
     "distributed sampler": (lambda: sampled(DistributedSampler(range(12), 1, 0)), {}),

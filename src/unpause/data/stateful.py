@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import get_worker_info
 
 from unpause.data.feed import Setting
 from unpause.data.shield import starting_workers
@@ -31,12 +31,13 @@ class StatefulFeed(ReplayingFeed):
         self._after_pass: Plain = None
         self._before_pass: Plain = None
 
-    def _prepare(self, inner: DataLoader) -> None:
+    def _prepare(self, inner: Any) -> None:
         super()._prepare(inner)
-        if isinstance(inner.collate_fn, _NoticesDraws):
-            inner.collate_fn, inner.worker_init_fn.then = inner.collate_fn.collate, inner.collate_fn.start_user  # type: ignore[union-attr]
-        inner.collate_fn = _NoticesDraws(inner.collate_fn, inner.worker_init_fn.then, self._workers_drew)  # type: ignore[union-attr]
-        inner.worker_init_fn.then = inner.collate_fn.start_worker  # type: ignore[union-attr]
+        collate, shielded = inner.collate_fn, inner.worker_init_fn
+        if isinstance(collate, _NoticesDraws):  # the hook has returned this loader before
+            collate, shielded.then = collate.collate, collate.start_user
+        inner.collate_fn = _NoticesDraws(collate, shielded.then, self._workers_drew)
+        shielded.then = inner.collate_fn.start_worker
 
     def _state(self) -> Plain:
         with contextlib.suppress(NotPlain), self._apart:

@@ -10,7 +10,6 @@ from unpause.state.choosing import watch_for
 from unpause.state.entries import Entries, entry_name
 from unpause.state.field_watches import Fields
 from unpause.state.generators import is_own_generator
-from unpause.state.kinds import ATOMS
 from unpause.state.parts import Caveat, Plain
 from unpause.state.walk import name_filter, walk
 from unpause.state.watches import WHOLE, Items, Watch
@@ -72,11 +71,10 @@ class Attributes:
         """Counts as unchanged the tensors that a move to another device or type has replaced."""
         moved = {}
         for name, watch in self._watches.items():
-            for key in watch.changed() if isinstance(watch, Fields) else ():
-                old, new = watch.baseline.get(key), watch.get(key)  # type: ignore[attr-defined]
-                are_tensors = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
-                if are_tensors and old.shape == new.shape and (old.device, old.dtype) != (new.device, new.dtype):  # type: ignore[union-attr]
-                    watch.baseline[key] = moved[entry_name(name, key)] = new  # type: ignore[attr-defined]
+            if isinstance(watch, Fields):
+                for key in watch.changed():
+                    if _has_moved(watch.baseline.get(key), new := watch.get(key)):
+                        watch.baseline[key] = moved[entry_name(name, key)] = new
         self.adopt(f"moved {len(self._groups)}", moved)
 
     def within(
@@ -121,15 +119,6 @@ class Attributes:
         """The attributes that hold another object than at the baseline."""
         changes = self._changes()
         return {entry_name(name, key): watch.get(key) for name, key, watch in changes if isinstance(watch, Fields)}
-
-    def starting_values(self) -> dict[str, Plain]:
-        """The number or text that each changed attribute had at the baseline."""
-        values = {
-            entry_name(name, key): watch.baseline[key]
-            for name, key, watch in self._changes()
-            if isinstance(watch, Fields) and key in watch.baseline
-        }
-        return {name: value for name, value in values.items() if type(value) in ATOMS and value == value}
 
     def capture(self) -> Plain:
         changes: dict[str, dict[str, Plain]] = {}
@@ -182,6 +171,12 @@ def without_unsaved(saved: Plain, labels: Iterable[str]) -> Plain:
         }
         for name, entries in saved.items()
     }
+
+
+def _has_moved(old: object, new: object) -> bool:
+    if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+        return False
+    return old.shape == new.shape and (old.device, old.dtype) != (new.device, new.dtype)
 
 
 def _grouped(problems: Mapping[str, str]) -> list[Caveat]:

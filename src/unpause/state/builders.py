@@ -37,7 +37,8 @@ def _global(module: str, path: str) -> Any:
 
 
 def _classes(base: type) -> Iterator[type]:
-    for kind in reversed(type.__subclasses__(base)):
+    subclasses: list[type] = type.__subclasses__(base)
+    for kind in reversed(subclasses):
         yield kind
         yield from _classes(kind)
 

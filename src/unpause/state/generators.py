@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[attr-defined]
 
 from unpause.state.parts import Caveat, Plain
 
@@ -90,19 +91,19 @@ class Aside:
         self._numpy = np.random.MT19937(0)
 
     def __enter__(self) -> None:
-        self._outer = random.getstate(), np.random.get_bit_generator(), torch.default_generator.get_state()
-        np.random.set_bit_generator(self._numpy)
+        self._outer = random.getstate(), get_bit_generator(), torch.default_generator.get_state()
+        set_bit_generator(self._numpy)
 
     def __exit__(self, *error: object) -> None:
         python, numpy, cpu = self._outer
         random.setstate(python)
-        np.random.set_bit_generator(numpy)
+        set_bit_generator(numpy)
         torch.default_generator.set_state(cpu)
 
 
 def swap_as_if_aside() -> None:
     """Has the one effect that `Aside` has on the global generators."""
-    np.random.set_bit_generator(np.random.get_bit_generator())
+    set_bit_generator(get_bit_generator())
 
 
 class Apart(Aside):
@@ -168,7 +169,7 @@ def seed_generator(generator: Any, seed: int) -> None:
         try:
             generator.seed(seed >> 31)
         except TypeError:  # it wraps another algorithm than MT19937
-            bits = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])  # type: ignore[call-overload]
+            bits = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
             generator.set_state(np.random.RandomState(bits(seed)).get_state(legacy=False))
     else:
         bits = getattr(generator, "bit_generator", generator)

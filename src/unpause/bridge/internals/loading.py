@@ -74,7 +74,8 @@ class DataLoop:
                 "Return the loaders themselves, a stock CombinedLoader, or an iterable of your own that wraps them."
             )
         combined = copy.copy(loaders)
-        combined.__class__ = _fed_class(type(loaders), module._SUPPORTED_MODES[loaders._mode]["iterator"])
+        kind: Any = type(loaders)
+        combined.__class__ = _fed_class(kind, module._SUPPORTED_MODES[loaders._mode]["iterator"])
         combined.agree_on_length = agree_on_length
         return combined
 
