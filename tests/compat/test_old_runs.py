@@ -9,10 +9,13 @@ from omegaconf import OmegaConf
 from support.sweep import assert_exact_from_every_save_point
 from torch.utils.data import DataLoader
 
+import unpause
 from unpause import compat
 from unpause.config.old_runs import old_checkpoint, old_config_files
+from unpause.config.request import Destination, LoadedConfig, Request
 from unpause.config.schema import Config
 from unpause.errors import Refused
+from unpause.runs.folder import RunFolder
 
 MODEL = """
 import importlib, os
@@ -124,6 +127,60 @@ def test_old_run_continues_with_its_optimizer_and_step_and_stays_untouched(lab, 
     assert [state["state"][0]["step"] for state in saved["optimizer_states"]] == [12, 12]
     assert "finished" in lab.run("train", "-r", old_run).lower()
     assert contents(old_run) == before
+
+
+class Counter(pl.LightningModule):
+    """Its weight counts the steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(1))
+
+    def training_step(self, batch, batch_idx):
+        return -self.weight.sum()
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+    def train_dataloader(self):
+        return DataLoader(range(8))
+
+    val_dataloader = train_dataloader
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+
+def without_loops(checkpoint):
+    """As Lightning wrote it before 1.6, with the epoch to run next."""
+    del checkpoint["loops"]
+    return checkpoint | {"epoch": checkpoint["epoch"] + 1, "pytorch-lightning_version": "1.0.8"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("saving", "step", "edit"),
+    [
+        ({"every_n_train_steps": 3}, 3, None),
+        ({"every_n_train_steps": 3}, 6, None),
+        ({"every_n_train_steps": 4}, 4, None),
+        ({"save_on_train_epoch_end": False}, 4, None),
+        ({"save_on_train_epoch_end": True}, 8, None),
+        ({"save_on_train_epoch_end": True}, 4, without_loops),
+    ],
+)
+def test_stock_checkpoint_continues_with_no_step_lost_or_repeated(tmp_path, saving, step, edit):
+    settings = {"accelerator": "cpu", "max_epochs": 3, "accumulate_grad_batches": 2}
+    saver = pl.callbacks.ModelCheckpoint(tmp_path / "old", "{step}", save_top_k=-1, **saving)
+    pl.Trainer(**settings, logger=False, callbacks=[saver]).fit(Counter())
+    path = tmp_path / "old" / f"step={step}.ckpt"
+    if edit:
+        torch.save(edit(torch.load(path)), path, _use_new_zipfile_serialization=False)
+    destination = Destination(run_dir=str(tmp_path / "new"), resume=str(path))
+    compat.continue_foreign(Request(LoadedConfig(Config(model={}), {}), destination))
+    run = unpause.fit(Counter, run_dir=tmp_path / "new", trainer=settings)
+    assert RunFolder(run.folder).read_record().launches[-1].first_step == step
+    assert (run.step, run.model.weight.item()) == (12, 12)
 
 
 def test_file_with_weights_alone_is_refused_with_a_pointer(lab, project):

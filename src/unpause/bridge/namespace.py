@@ -19,6 +19,7 @@ _NEEDLESS_LINES = (
     "-----",
     "Restoring states from",
     "Restored all states",
+    "Lightning automatically upgraded",
     "Loaded model weights",
     "`Trainer.fit` stopped: `max_",
     "`Trainer(limit_",
@@ -39,6 +40,7 @@ _NEEDLESS_WARNINGS = (
     r"The `srun` command is available",
     r"Be aware that when using `ckpt_path`",
     r"Using `DistributedSampler` with the dataloaders",
+    r"You have multiple `ModelCheckpoint` callback states",  # said of every file from before 1.5
     r"You're resuming from a checkpoint that ended before the epoch ended",  # the resume line says so
     r"You're using the WeightAveraging callback, but loading a checkpoint outside",
     r".*`torch.distributed.*` is deprecated",

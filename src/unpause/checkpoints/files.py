@@ -42,7 +42,7 @@ def write(checkpoint: dict[str, Any], path: Path, before_commit: Callable[[], No
         partial.unlink(missing_ok=True)
 
 
-def commit_shards(own: dict[str, Any], partial: Path, path: Path, before_commit: Callable[[], None]) -> None:
+def commit_shards(own: dict[str, Any] | None, partial: Path, path: Path, before_commit: Callable[[], None]) -> None:
     """Completes the folder that every rank has written into, and gives it its name."""
     _save(own, partial / _OWN_FILE, lambda: None)
     files = sorted(file for file in partial.rglob("*") if file.is_file())
@@ -120,7 +120,7 @@ class _Sink(io.RawIOBase):
         return len(view)
 
 
-def _save(content: dict[str, Any], path: Path, beat: Callable[[], None]) -> None:
+def _save(content: dict[str, Any] | None, path: Path, beat: Callable[[], None]) -> None:
     with path.open("wb", buffering=0) as file:
         sink = _Sink(file, beat)
         torch.save(content, sink)  # type: ignore[arg-type]

@@ -7,14 +7,19 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import torch
+
+from unpause.bridge.internals.foreign_resume import steps_in
+from unpause.checkpoints import files
 from unpause.config.old_runs import old_checkpoint, old_run_folder
 from unpause.config.request import Destination, Request
 from unpause.errors import Refused
-from unpause.runs.files import partial_path
+from unpause.runs.files import partial_path, remove
 from unpause.runs.folder import RunFolder, local_path
 from unpause.runs.identity import portable_name, short_hash
 from unpause.runs.lease import holder
 from unpause.runs.locate import locate
+from unpause.weights.unpickling import load_tensors_only
 
 
 def continue_foreign(request: Request) -> Request:
@@ -47,8 +52,6 @@ def _successor(destination: Destination, resume: str) -> RunFolder:
 
 
 def _step_of(checkpoint: Path) -> int:
-    from unpause.weights.unpickling import load_tensors_only
-
     # DeepSpeed writes a folder, and keeps the Trainer's counters in this file.
     file = next(checkpoint.glob("*/*mp_rank_00_model_states.pt"), checkpoint) if checkpoint.is_dir() else checkpoint
     try:
@@ -61,8 +64,7 @@ def _step_of(checkpoint: Path) -> int:
             f"{checkpoint} holds no optimizer state and step, so training cannot continue from it."
             f" To start from its weights, replace -r by init.from={checkpoint}"
         )
-    loop = saved.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
-    return int(loop.get("_batches_that_stepped", saved["global_step"]))
+    return steps_in(saved)
 
 
 def _adopt(checkpoint: Path, place: Path) -> None:
@@ -71,13 +73,19 @@ def _adopt(checkpoint: Path, place: Path) -> None:
     try:
         place.parent.mkdir(parents=True, exist_ok=True)
         if checkpoint.is_dir():
-            partial.symlink_to(checkpoint.resolve(), target_is_directory=True)
-        else:
+            partial.mkdir()
+            for entry in checkpoint.resolve().iterdir():
+                (partial / entry.name).symlink_to(entry)
+            files.commit_shards(None, partial, place, lambda: None)
+        elif zipfile.is_zipfile(checkpoint):
             shutil.copyfile(checkpoint, partial)
-        partial.replace(place)
-    except OSError as error:
+            files.check(partial)
+            partial.replace(place)
+        else:  # The format of torch before 1.6 has no checksums, and a run's own files must.
+            files.write(torch.load(checkpoint, "cpu", weights_only=False), place, lambda: None, lambda: None)
+    except (OSError, files.Damaged) as error:
         # Every rank of a job does this, and the first to finish clears away the others' partial files.
         if not place.exists():
             raise Refused(f"{checkpoint} cannot be copied to {place.parent}: {error}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)

@@ -12,6 +12,7 @@ from pytorch_lightning.profilers import PassThroughProfiler
 
 from unpause import terminal
 from unpause.bridge.internals import loops, saving, steps, strategies
+from unpause.bridge.internals.foreign_resume import continue_foreign_fit
 from unpause.bridge.internals.loops import SavePoint
 from unpause.checkpoints import files
 from unpause.config.schema import Checkpoint, Stage
@@ -105,6 +106,8 @@ class Stages:
             self.save_points.continue_shelf(own["shelf"])
             self._resumption = Resumption(job, trainer, self._state, own, self._ready)
         else:
+            if job.resume is not None and path is not None:
+                continue_foreign_fit(trainer, job.resume.step)
             loops.after_train_start(trainer, lambda: self._ready(list(job.resume.caveats) if job.resume else []))
         self._call("fit", path)
         self._resumption = None
