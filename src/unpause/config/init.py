@@ -69,6 +69,8 @@ class Init(Rules):
     freeze: Patterns = Field(default_factory=list)
     unfreeze: Patterns = Field(default_factory=list)
     """Exceptions to freeze."""
+    hint: str | None = None
+    """What to tell someone who gives no `from`, such as how to get the weights."""
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -87,9 +89,8 @@ class Init(Rules):
     @model_validator(mode="after")
     def _rules_have_a_file(self) -> "Init":
         if not self.sources and (self.given_rules() or not (self.freeze or self.unfreeze)):
-            raise ValueError(
-                "it names no weights to start from. Add init.from=FILE_OR_RUN, or switch it off: init=null"
-            )
+            advice = self.hint or "Add init.from=FILE_OR_RUN, or switch it off: init=null"
+            raise ValueError(f"it names no weights to start from. {advice}")
         return self
 
     def candidates(self) -> list[Source]:
