@@ -60,10 +60,24 @@ def hold_out(items: Sequence[Item]) -> dict[str, Sequence[Item]]:
     return {"train": items[: -2 * tenth], "val": items[-2 * tenth : -tenth], "test": items[-tenth:]}
 
 
-def read_frames(path: Path, size: Size, stride: int = 1) -> Iterator[np.ndarray]:
-    """Every stride-th frame of a picture, a video or a folder of frames, cropped to the centre and scaled."""
-    for frame in islice(open_frames(path), 0, None, stride):
-        yield np.array(ImageOps.fit(frame, size[::-1]))
+class FrameReader:
+    """Crops to the centre and scales. It refuses to hand out more than `limit_gb` in all."""
+
+    def __init__(self, size: Size, limit_gb: float, stride: int = 1) -> None:
+        self.size, self.limit_gb, self.stride = size, limit_gb, stride
+        self.bytes_read = 0
+
+    def read(self, path: Path) -> np.ndarray:
+        """Every stride-th frame of a picture, a video or a folder of frames."""
+        frames = []
+        for frame in islice(open_frames(path), 0, None, self.stride):
+            frames.append(np.asarray(ImageOps.fit(frame, self.size[::-1])))
+            self.bytes_read += frames[-1].nbytes
+            if self.bytes_read > self.limit_gb * 1e9:
+                raise Refused(
+                    f"At {path} the frames pass {self.limit_gb} GB of memory. Raise data.limit_gb or lower data.size."
+                )
+        return np.array(frames)
 
 
 def open_frames(path: Path) -> Iterator[Image.Image]:

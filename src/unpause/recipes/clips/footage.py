@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +12,12 @@ from torch.utils.data import ConcatDataset, Dataset
 from unpause import Refused
 from unpause.recipes.clips.files import (
     VIDEOS,
+    FrameReader,
     Size,
     hold_out,
     is_picture,
     is_video,
     list_folder,
-    read_frames,
     to_floats,
 )
 
@@ -49,17 +48,10 @@ class VideoClips(Dataset):
 
 
 def read_videos(folder: Path, size: Size, stride: int, action_size: int, limit_gb: float) -> list[Video]:
-    videos = []
-    room = int(limit_gb * 1e9) // (size[0] * size[1] * 3)
+    videos, reader = [], FrameReader(size, limit_gb, stride)
     for path in find_videos(folder):
-        frames = list(islice(read_frames(path, size, stride), room + 1))
-        room -= len(frames)
-        if room < 0:
-            raise Refused(
-                f"At {path} the frames pass {limit_gb} GB of memory. "
-                "Raise data.limit_gb or data.stride, or lower data.size."
-            )
-        videos.append(Video(path, np.array(frames), read_actions(path, len(frames), stride, action_size)))
+        frames = reader.read(path)
+        videos.append(Video(path, frames, read_actions(path, len(frames), stride, action_size)))
     return videos
 
 

@@ -17,13 +17,13 @@ from torch.utils.data import ConcatDataset, Dataset
 
 from unpause import Refused
 from unpause.recipes.clips.files import (
+    FrameReader,
     Size,
     hold_out,
     is_picture,
     is_video,
     list_folder,
     open_frames,
-    read_frames,
     to_floats,
 )
 
@@ -60,14 +60,9 @@ class Pair(Dataset):
 
 def read_pairs(folder: Path, size: Size, length: int, limit_gb: float) -> dict[str, Dataset]:
     """Splits by name, so that no garment is in two splits."""
-    pairs, held = [], 0
+    pairs, reader = [], FrameReader(size, limit_gb)
     for paths in find_pairs(folder):
-        pairs.append(read_pair(paths, size, length))
-        held += sum(frames.nbytes for frames in (pairs[-1].garment, *pairs[-1].tracks.values()))
-        if held > limit_gb * 1e9:
-            raise Refused(
-                f"At {paths['person']} the pairs pass {limit_gb} GB of memory. Raise data.limit_gb or lower data.size."
-            )
+        pairs.append(make_pair(paths, {kind: reader.read(path) for kind, path in paths.items()}, length))
     return {split: ConcatDataset(part) for split, part in hold_out(pairs).items()}
 
 
@@ -93,8 +88,7 @@ def find_pairs(folder: Path) -> list[dict[str, Path]]:
     return list(pairs.values())
 
 
-def read_pair(paths: dict[str, Path], size: Size, length: int) -> Pair:
-    frames = {kind: np.array(list(read_frames(path, size))) for kind, path in paths.items()}
+def make_pair(paths: dict[str, Path], frames: dict[str, np.ndarray], length: int) -> Pair:
     garment, person = frames.pop("garment"), paths["person"]
     if len(garment) != 1:
         raise Refused(f"{paths['garment']} has {len(garment)} frames. A garment is one picture.")

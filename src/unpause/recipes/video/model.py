@@ -63,7 +63,7 @@ class VideoDiffusion(pl.LightningModule):
             {"name": "temporal", "params": temporal},
             {"name": "spatial", "params": spatial, "lr": self.learning_rate * self.spatial_rate},
         ]
-        optimizer = torch.optim.Adam(groups, self.learning_rate, betas=(0.9, 0.95), fused=True)
+        optimizer = torch.optim.Adam(groups, self.learning_rate, betas=(0.9, 0.95), foreach=True)
         steps = int(self.trainer.estimated_stepping_batches)
         schedule = warmup_cosine(optimizer, steps // 20, steps, floor=0.05)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

@@ -25,7 +25,13 @@ stages: [fit, test]
 ema: {decay: 0.99, evaluate: ema}
 media: {every: 200, test_batches: 1, fps: 5}
 init:
-  from: null # a run of recipe:video-conditioned
+  from: null
+  hint: |-
+    Train them, then name their run:
+      unpause train recipe:video -n video
+      unpause train recipe:video-conditioned init.from=runs/video -n video-conditioned
+      unpause train recipe:video-actions init.from=runs/video-conditioned -n video-actions
+    A stage that has finished is not trained again.
   ema: true
   freeze: "*"
   unfreeze: ["*lora*", "*action*"]

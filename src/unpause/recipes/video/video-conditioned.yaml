@@ -23,7 +23,12 @@ stages: [fit, test]
 ema: {decay: 0.99, evaluate: ema}
 media: {every: 350, test_batches: 1, fps: 5}
 init:
-  from: null # a run of recipe:video
+  from: null
+  hint: |-
+    Train them, then name their run:
+      unpause train recipe:video -n video
+      unpause train recipe:video-conditioned init.from=runs/video -n video-conditioned
+    That run is also where recipe:video-actions starts.
   ema: true
   # The embedding for clean frames starts as a copy of the one for noisy frames.
   copy: {network.embed_noise: network.embed_given}

@@ -55,7 +55,7 @@ class WorldModel(LaterStage):
         if self.earlier.channels != self.channels:
             raise Refused(f"The tokenizer's latents have another size. Add model.channels={self.earlier.channels}.")
         groups = parameter_groups(self.network, lr=self.learning_rate, weight_decay=0.01)
-        optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), foreach=True)
         steps = int(self.trainer.estimated_stepping_batches)
         schedule = warmup_cosine(optimizer, steps // 20, steps, floor=0.1)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
