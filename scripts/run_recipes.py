@@ -38,7 +38,7 @@ def above(name: str, other: str) -> Target:
 
 @dataclass
 class Recipe:
-    targets: list[Target] = field(default_factory=list)
+    targets: list[Target]
     needs: dict[str, str] = field(default_factory=dict)
     """A config key, and the recipe whose run it names."""
 
@@ -54,12 +54,12 @@ RECIPES = {
             above("ngram3_tvd", "tvd"),
         ]
     ),
-    "tokenizer": Recipe(),
+    "tokenizer": Recipe([above("psnr", "psnr_thumbnail")]),
     "worldmodel": Recipe([above("psnr", "psnr_copy_last")], {"model.tokenizer": "tokenizer"}),
-    "video": Recipe(),
-    "video-conditioned": Recipe([], {"init.from": "video"}),
+    "video": Recipe([above("denoising_psnr", "denoising_psnr_linear")]),
+    "video-conditioned": Recipe([above("psnr", "psnr_copy_last")], {"init.from": "video"}),
     "video-actions": Recipe([above("psnr", "psnr_shuffled_actions")], {"init.from": "video-conditioned"}),
-    "warp": Recipe(),
+    "warp": Recipe([above("ssim", "ssim_unwarped")]),
     "tryon": Recipe([above("ssim", "ssim_paste")], {"model.warp": "warp"}),
 }
 
