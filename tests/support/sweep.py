@@ -39,11 +39,13 @@ def assert_exact_from_every_save_point(tmp_path, model, data=None, steps=None, *
     straight = unpause.fit(model, data, run_dir=tmp_path / "straight", **sections)
     points = list(RunFolder(straight.folder).step_checkpoints())
     assert len(points) > 1
-    for step in points if steps is None else steps:
-        folder = copy_as_killed_after(straight.folder, step, tmp_path / f"from-{step}")
+    source = straight.folder
+    for index, step in enumerate(points if steps is None else steps):
+        folder = copy_as_killed_after(source, step, tmp_path / f"from-{step}")
         scramble_generators()
-        # Saving less often must change nothing, and it is quicker.
-        unpause.fit(model, data, run_dir=folder, **sections | {"checkpoint": sections["checkpoint"] | {"every": 1000}})
+        # Every other checkpoint comes from a run that was itself resumed. The rest show that the cadence has no say.
+        source, cadence = (straight.folder, {"every": 1000}) if index % 2 else (folder, {})
+        unpause.fit(model, data, run_dir=folder, **sections | {"checkpoint": sections["checkpoint"] | cadence})
         launch = RunFolder(folder).read_record().launches[-1]
         assert (launch.resumed, launch.first_step, launch.caveats) == (True, step, [])
         assert_same_run(straight.folder, folder)

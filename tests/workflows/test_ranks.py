@@ -92,12 +92,16 @@ def test_rank_that_cannot_see_the_folder_is_refused(lab):
 @pytest.mark.parametrize(
     ("variables", "fix"),
     [
-        ({"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_LOCALID": "0"}, "--ntasks-per-node=2"),
+        (
+            {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"},
+            "--ntasks-per-node=2",
+        ),
         ({"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3", "RANK": "0"}, "trainer.devices=3"),
     ],
 )
 def test_launcher_that_disagrees_with_the_config_is_refused(lab, variables, fix):
-    assert fix in lab.train("run", "trainer.devices=2", expect=2, SLURM_PROCID="0", LOCAL_RANK="0", **variables)
+    variables = variables | {"SLURM_PROCID": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0"}
+    assert fix in lab.train("run", "trainer.devices=2", expect=2, **variables)
 
 
 def test_other_number_of_processes_sees_the_same_samples_at_each_step(lab):

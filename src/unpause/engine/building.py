@@ -17,6 +17,7 @@ from unpause.bridge.signatures import check_arguments
 from unpause.bridge.targets import Builder, is_complaint, is_node
 from unpause.config.schema import Config
 from unpause.errors import Refused
+from unpause.runs.source_copy import copied_import_path
 from unpause.state.generators import seed_all
 
 _OURS = {
@@ -37,11 +38,12 @@ class Objects:
 
 @contextlib.contextmanager
 def importable(config: Config) -> Iterator[None]:
-    """Puts the working directory and `import_path` first on the import path."""
+    """Puts the working directory and `import_path` first on the import path, and a job's copy of them before both."""
+    copied = copied_import_path()
     for entry in config.import_path:
-        if not Path(entry).expanduser().exists():
+        if copied is None and not Path(entry).expanduser().exists():
             raise Refused(f"import_path: {entry} does not exist. Paths count from the working directory.")
-    added = [str(Path(entry).expanduser().absolute()) for entry in (*config.import_path, ".")]
+    added = [str(Path(entry).expanduser().absolute()) for entry in (*(copied or ()), *config.import_path, ".")]
     sys.path[:0] = added
     try:
         yield

@@ -44,6 +44,8 @@ class Progress:
         self._since = self._began = time.monotonic()
         self._seconds: Counter[str] = Counter({"starting": time.time() - job.started})  # type: ignore[dict-item]
         self._waited = 0.0
+        self._validating_since = 0.0
+        self.longest_validation = 0.0
         self._next_draw = self._next_note = self._since
         self._next_line = self._since + _LINE_SECONDS[0]
         self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
@@ -52,6 +54,10 @@ class Progress:
         """Books the time from now on to this kind, and returns the one before."""
         now, before = time.monotonic(), self._kind
         self._seconds[before] += now - self._since  # type: ignore[assignment]
+        if kind == "validating" != before:
+            self._validating_since = now
+        elif before == "validating":
+            self.longest_validation = max(self.longest_validation, now - self._validating_since)
         self._kind, self._since = kind, now
         return before
 

@@ -13,6 +13,7 @@ from unpause.engine.run_state import RunState
 from unpause.runs.plan import Resume, changed_config, without_effect
 from unpause.state.generators import seed_all
 from unpause.state.parts import Caveat
+from unpause.terminal import name_some
 
 _COUNTED_IN_BATCHES = ("val_check_interval", "limit_train_batches")
 
@@ -96,11 +97,19 @@ class Resumption:
         if self._changes is not None:
             self._changes.apply_to_optimizers(trainer)
         caveats = self._caveats + state.restore(saved)
+        self._check_starting_values()
         if len(own["ranks"]) != self._job.ranks.size:
             seed_all(self._job.config.seed, "resume", own["step"], data_parallel(trainer)[0])
         caveats += state.loaders.restore(saved["data"]) + self._other_conditions()
         state.unrepeatable.update(own["unrepeatable"])
         self._ready(caveats)
+
+    def _check_starting_values(self) -> None:
+        """An attribute that training has moved on comes back, whatever the config now starts it at."""
+        if any(change.key.startswith(("model.", "data.", "callbacks.")) for change in self._plan.changes):
+            before, now = self._own["starting_values"], self._state.attributes.starting_values()
+            if undone := [name for name in now if before.get(name, now[name]) != now[name]]:
+                raise without_effect(f"Training has already changed {name_some(undone)}", str(self._job.folder))
 
     def _convert_batch_counts(self) -> None:
         """Settings that count batches keep their meaning in steps when the accumulation changes."""

@@ -71,7 +71,7 @@ class RunState:
         return [
             callback
             for callback in self._trainer.callbacks
-            if not type(callback).__module__.startswith(("unpause.callbacks.", "unpause.engine."))
+            if not type(callback).__module__.startswith(("unpause.callbacks.", "unpause.engine.", "unpause.workflows."))
             and not derives_from(callback, "ProgressBar", "ModelSummary", "Timer")
         ]
 
@@ -99,6 +99,7 @@ class RunState:
             "hardware": self.hardware(),
             "layout": self.layout(),
             "initial": self.initial,
+            "starting_values": self.attributes.starting_values(),
             "reads_limit": self.reads_limit,
             "unrepeatable": sorted(self.unrepeatable),
             "counters": saving.fit_counters(trainer),

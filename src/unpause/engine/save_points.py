@@ -15,6 +15,7 @@ from unpause.engine.run_state import RunState
 from unpause.engine.saver import Saver, Written
 from unpause.engine.watchdog import Watchdog
 from unpause.errors import did_you_mean
+from unpause.slurm.limits import GraceCheck
 
 REQUEUE = "signal USR1"
 
@@ -31,6 +32,7 @@ class SavePoints:
         self.shelf = Shelf(metric=settings.monitor, mode=settings.mode)
         self.paused_by: str | None = None
         self._stall = 0.0
+        self._grace = GraceCheck()
         self._monitor_checked = False
 
     def continue_shelf(self, stored: dict[str, Any]) -> None:
@@ -50,6 +52,7 @@ class SavePoints:
             self._learn(self.saver.poll())
             needed = self._shelve(point) or bool(job.requests) or point.closing or forced
             due = self.timetable.is_due(point) or self.saver.wants_retry
+            self._grace.warn_if_short(self._progress.longest_validation)
         save, needed, pause, debugger = job.ranks.maximum(
             due,
             needed or signalled,
@@ -89,6 +92,7 @@ class SavePoints:
             if not background:
                 job.ranks.wait()
             self._stall = time.monotonic() - started
+            self._grace.note_save(self._stall)
             if not wait and not self.saver.is_writing:
                 self.timetable.learn(self._stall, self._stall)
         self.timetable.restart()
@@ -99,6 +103,7 @@ class SavePoints:
             # On the CPU the writer's work is taken from training too.
             shares_cpu = self._trainer.strategy.root_device.type == "cpu"
             self.timetable.learn(self._stall + shares_cpu * written.cpu_seconds, written.seconds)
+            self._grace.note_save(written.seconds)
 
     def _shelve(self, point: SavePoint) -> bool:
         """Whether this step has earned a lasting place. Only fixed points count, so the cadence has no say."""

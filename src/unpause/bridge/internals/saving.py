@@ -35,7 +35,10 @@ def on_load(trainer: Any, loaded: Callable[[dict[str, Any]], None], optimizers_f
 def load_again(trainer: Any, path: Path) -> dict[str, Any]:
     """Everything but the loops' counters. From the file, because hooks may have edited what was loaded before."""
     connector = trainer._checkpoint_connector
-    connector._restore_modules_and_callbacks(str(path), weights_only=False)
+    connector.resume_start(str(path), weights_only=False)
+    connector.restore_model()
+    connector.restore_datamodule()
+    connector.restore_callbacks()
     connector.restore_precision_plugin_state()
     connector.restore_optimizers_and_schedulers()
     checkpoint = connector._loaded_checkpoint

@@ -1,0 +1,124 @@
+import os
+import signal
+import sys
+import threading
+import types
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from support.compare import assert_equal, assert_same_run
+from support.models import Data, Model, Ramp
+from support.sweep import TRAINER
+
+import unpause
+
+
+class Late(Ramp):
+    """Makes a layer in setup(), counts its batches, and pauses itself when told."""
+
+    pause_at = None
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def setup(self, stage):
+        self.extra = getattr(self, "extra", None) or torch.nn.Linear(1, 1)
+
+    def training_step(self, batch, batch_idx):
+        self.count += 1
+        if self.count == Late.pause_at:
+            os.kill(os.getpid(), signal.SIGINT)
+        return super().training_step(batch, batch_idx) * self.count + self.extra(torch.rand(1)).sum()
+
+
+def test_factories_and_nodes_train_as_the_command_does(lab):
+    lab.train("command")
+    trainer = {"max_epochs": 3, "accelerator": "cpu", "log_every_n_steps": 1}
+    run = unpause.fit(Model, {"_target_": "support.models.Data"}, run_dir=lab.folder / "call", trainer=trainer)
+    assert (run.folder, run.status, run.step) == (lab.folder / "call", "finished", 12)
+    assert run.metrics["val/loss"] == lab.metrics("call")[-2]["val/loss"]
+    lab.assert_same("command", "call")
+
+
+def test_same_live_model_again_and_again_as_in_a_notebook(tmp_path, monkeypatch):
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    streams, path = (sys.stdout, sys.stderr), list(sys.path)
+    straight = unpause.fit(Late(), Data(), run_dir=tmp_path / "straight", trainer=TRAINER)
+    model, data = Late(), Data()
+    for pause_at in 3, 5:
+        monkeypatch.setattr(Late, "pause_at", pause_at)
+        with pytest.raises(SystemExit) as raised:
+            unpause.fit(model, data, run_dir=tmp_path / "run", trainer=TRAINER)
+        assert isinstance(raised.value, unpause.Paused) and raised.value.code == 75
+    assert unpause.fit(model, data, run_dir=tmp_path / "run", trainer=TRAINER).model is model
+    assert_same_run(straight.folder, tmp_path / "run")
+    assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
+    assert ((sys.stdout, sys.stderr), sys.path) == (streams, path)
+    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("unpause")]
+
+
+def test_finished_run_gives_its_trained_model_and_fresh_trains_again(tmp_path, capsys):
+    first = unpause.fit(Late, Data, run_dir=tmp_path / "run", trainer=TRAINER)
+    again = unpause.fit(Late, Data, run_dir=tmp_path / "run", trainer=TRAINER)
+    assert "already finished" in capsys.readouterr().out
+    assert again.model is not first.model and again.model.count == 8 and again.metrics == first.metrics
+    assert_equal(again.model.state_dict(), first.model.state_dict())
+    unpause.fit(Late, Data, run_dir=tmp_path / "run", trainer=TRAINER, fresh=True)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_other_hyperparameters_and_shapes_are_refused(tmp_path):
+    def pausing(trainer, model):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def fit(model, data):
+        pause = pl.callbacks.LambdaCallback(on_train_start=pausing)
+        unpause.fit(model, data, run_dir=tmp_path, trainer=TRAINER, callbacks=[pause])
+
+    with pytest.raises(unpause.Paused):
+        fit(Model(), Data())
+    with pytest.raises(unpause.Refused, match=r"data\.size: 16 -> 32"):
+        fit(Model(), Data(size=32))
+    reshaped = Model()
+    reshaped.net[3] = torch.nn.Linear(8, 2)
+    with pytest.raises(unpause.Refused, match=r"net\.3\.weight"):
+        fit(reshaped, Data())
+
+
+def test_code_without_a_file_is_named_as_not_checked(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cell", types.ModuleType("cell"))
+    in_a_cell = type("InACell", (Ramp,), {"__module__": "cell"})
+    for epochs in 1, 2:
+        unpause.fit(in_a_cell, Data, run_dir=tmp_path, trainer=TRAINER | {"max_epochs": epochs})
+    assert "step 4: exact; InACell has no file, so its code is not checked" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"checkpoint": {"evry": 5}}, "Did you mean checkpoint.every?"),
+        ({"trainer": {"max_epoch": 5}}, "Did you mean trainer.max_epochs?"),
+        ({"data": torch.utils.data.DataLoader([1])}, "must be a LightningDataModule"),
+        ({"post_init": "absent"}, "no submodule"),
+    ],
+)
+def test_bad_keywords_are_refused(tmp_path, options, message):
+    with pytest.raises(unpause.Refused, match=message):
+        unpause.fit(Model, **{"data": Data, "run_dir": tmp_path / "run"} | options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_post_init_and_torch_settings_apply(tmp_path):
+    class Hooked(Ramp):
+        def warm(self):
+            self.weight.data.fill_(100)
+
+    try:
+        run = unpause.fit(
+            Hooked, Data, run_dir=tmp_path, trainer=TRAINER, post_init="warm", torch={"matmul_precision": "high"}
+        )
+        assert (run.model.weight.item(), torch.get_float32_matmul_precision()) == (108, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
