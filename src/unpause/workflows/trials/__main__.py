@@ -1,0 +1,67 @@
+"""Runs the trial in the file that is named, or else forks one for each file named on standard input."""
+
+import bdb
+import importlib
+import os
+import pickle
+import pkgutil
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from unpause.errors import EXIT_FAILED, EXIT_REFUSED, Refused
+from unpause.runs.signals import listening
+from unpause.workflows.subprocesses import end_with_parent
+from unpause.workflows.tracebacks import format_error
+from unpause.workflows.train import train
+from unpause.workflows.trials.lab import PROGRAM, Trial
+from unpause.workflows.trials.sandbox import harmless_sections
+
+
+def run(path: Path) -> int:
+    trial: Trial = pickle.loads(path.read_bytes())
+    # Further ranks repeat the first of these, and the user's code may read the second.
+    sys.orig_argv, sys.argv = [sys.executable, "-m", PROGRAM, str(path)], list(trial.request.command)
+    with listening(to_the_end=True) as wishes:
+        try:
+            sections = harmless_sections(trial.request.loaded)
+            probe = pkgutil.resolve_name(trial.probe)(trial, wishes)
+            sections["callbacks"] = {**trial.request.loaded.config.callbacks, "unpause probe": probe}
+            train(trial.request, wishes, time.time(), sections)
+        except bdb.BdbQuit:
+            pass
+        except Exception as error:
+            print(format_error(error), end="", file=sys.stderr)
+            return EXIT_REFUSED if isinstance(error, Refused) else EXIT_FAILED
+    return 0
+
+
+def serve() -> Path:
+    """Returns only in a child. It answers each line with the child's process id, and then with its exit code."""
+    answers, server = os.dup(1), os.getpid()
+    os.dup2(2, 1)
+    importlib.import_module("torch._dynamo")  # the first optimizer would
+    while line := sys.stdin.buffer.readline():
+        path = Path(os.fsdecode(line.removesuffix(b"\n")))
+        if (child := os.fork()) == 0:
+            os.setsid()
+            end_with_parent(server)
+            os.close(answers)
+            _redirect(path.with_suffix(".txt"))
+            np.random.seed()  # as in a new process; Python's generator does this by itself
+            return path
+        os.write(answers, b"%d\n" % child)
+        os.write(answers, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    sys.exit()
+
+
+def _redirect(output: Path) -> None:
+    with Path(os.devnull).open("rb") as nothing, output.open("ab") as file:
+        for descriptor, target in enumerate((nothing, file, file)):
+            os.dup2(target.fileno(), descriptor)
+
+
+if __name__ == "__main__":
+    sys.exit(run(Path(sys.argv[1]) if sys.argv[1:] else serve()))

@@ -1,0 +1,58 @@
+"""The tensors of a batch, a model or an optimizer, by the names that the user would give them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unpause.callbacks.shards import local
+
+_DEEPEST = 8
+
+
+def leaves(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """As batch["image"] or batch[0]. A list of numbers or strings is one leaf."""
+    parts: Any
+    if depth == _DEEPEST or isinstance(value, Tensor):
+        parts = None
+    elif isinstance(value, Mapping):
+        parts = [(f"[{key!r}]", part) for key, part in value.items()]
+    elif isinstance(value, list | tuple) and not all(isinstance(part, str | int | float | None) for part in value):
+        parts = [(f"[{index}]", part) for index, part in enumerate(value)]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    else:
+        parts = None
+    if parts is None:
+        yield name, value
+    for suffix, part in parts or ():
+        yield from leaves(part, name + suffix, depth + 1)
+
+
+def tensors_in(value: Any, name: str) -> dict[str, Tensor]:
+    return {name: leaf for name, leaf in leaves(value, name) if isinstance(leaf, Tensor)}
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """Not `state_dict`, which runs the user's hooks and may be a collective."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {name: tensor for name, tensor in named if not torch.nn.parameter.is_lazy(tensor)}
+
+
+def gradients_of(model: nn.Module, optimizer: Any) -> dict[str, Tensor]:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return {name: one.grad for name, one in model.named_parameters() if id(one) in held and one.grad is not None}
+
+
+def entries(tensor: Tensor) -> Tensor:
+    """The numbers that this process holds of it, as a plain dense tensor."""
+    tensor = local(tensor.detach())
+    if tensor.is_meta:
+        return torch.empty(0)
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()])
+    if tensor.layout is not torch.strided:
+        return tensor.to_sparse().coalesce().values()
+    return tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj().resolve_neg()

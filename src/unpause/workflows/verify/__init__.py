@@ -1,0 +1,1 @@
+"""Compares a straight run with an interrupted one."""

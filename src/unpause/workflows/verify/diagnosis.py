@@ -1,0 +1,82 @@
+"""From the traces of the runs to the first difference and its likely cause."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from unpause.workflows.verify.traces import (
+    CLUES,
+    GENERATOR,
+    METRICS,
+    TRAINING,
+    Difference,
+    Trace,
+    differences,
+    differing_names,
+)
+
+Cause = Literal["data", "generators", "outside", "restoring", "start", "unknown"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    difference: Difference
+    resumed_at: int | None
+    """The last resume before it. None for a run that differs from itself."""
+    cause: Cause
+    clue: Difference | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    finding: Finding | None = None
+    by_the_clock: Sequence[str] = field(default=())
+    """Metrics that differ between two straight runs with equal weights."""
+    validation_varies: bool = False
+
+
+def agree(straight: Trace, interrupted: Trace) -> bool:
+    return not any(differences(straight, interrupted, (*TRAINING, METRICS)))
+
+
+def diagnose(straight: Trace, interrupted: Trace, again: Trace, resumes: Sequence[int]) -> Verdict:
+    """`again` is a second straight run."""
+    if first := next(differences(straight, again, TRAINING), None):
+        return Verdict(_explain(first, straight, again, None, ()))
+    by_the_clock = differing_names(straight, again, [METRICS])
+    varies = bool(by_the_clock and differing_names(straight, again, ["validation batch"]))
+    found = [
+        next(differences(straight, interrupted, TRAINING), None),
+        next(differences(straight, interrupted, [METRICS], by_the_clock), None),
+    ]
+    first = min(filter(None, found), key=lambda difference: difference.place, default=None)
+    if first is None:
+        return Verdict(None, by_the_clock, varies)
+    # The weights of a step are read after the resume that follows it, and all else before.
+    read_in = first.place.step + (first.place.kind in ("weights", "optimizer"))
+    resumed_at = max((step for step in resumes if step < read_in), default=None)
+    noise = differing_names(straight, again, CLUES)
+    return Verdict(_explain(first, straight, interrupted, resumed_at, noise), by_the_clock, varies)
+
+
+def _explain(first: Difference, one: Trace, other: Trace, resumed_at: int | None, noise: Sequence[str]) -> Finding:
+    def clue(kind: str) -> Difference | None:
+        """The latest in step that is not after the difference, and in that step the first."""
+        found = [each for each in differences(one, other, [kind], noise) if each.place.step <= first.place.step]
+        return next((each for each in found if each.place.step == found[-1].place.step), None)
+
+    step, kind = first.place.step, first.place.kind
+    if kind in ("weights", "optimizer") and step in (0, resumed_at):
+        return Finding(first, resumed_at, "restoring" if step else "start", None)
+    batch = clue("batch") or (clue("validation batch") if kind == METRICS else None)
+    generators, outside = clue("generators"), clue("outside")
+    if batch is not None:
+        return Finding(first, resumed_at, "data", batch)
+    if generators is not None:
+        return Finding(first, resumed_at, "generators", generators)
+    if outside is not None:
+        own = {name: pair for name, pair in outside.values.items() if str(pair[0]).startswith(GENERATOR)}
+        return Finding(
+            first, resumed_at, "generators" if own else "outside", outside._replace(values=own or outside[1])
+        )
+    return Finding(first, resumed_at, "unknown" if resumed_at is None else "outside", None)

@@ -1,0 +1,122 @@
+"""Writes down all that a run computes, and interrupts it as ordered."""
+
+import json
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from unpause.bridge.internals.short_epochs import shorten_epochs
+from unpause.bridge.internals.steps import completed_steps, current_step, ends_step
+from unpause.bridge.targets import named_targets
+from unpause.runs.provenance import SourceHashes
+from unpause.runs.signals import Wishes
+from unpause.state.generators import Generators
+from unpause.workflows.trials.lab import Trial
+from unpause.workflows.trials.probe import Probe
+from unpause.workflows.trials.tensors import gradients_of, tensors_in, weights_of
+from unpause.workflows.verify.fingerprints import fingerprint, fingerprints, outside_state
+from unpause.workflows.verify.traces import Orders
+
+_SAVE_SECONDS = 3600
+
+
+class Recorder(Probe):
+    def __init__(self, trial: Trial, wishes: Wishes) -> None:
+        super().__init__(trial, wishes)
+        self._orders: Orders = trial.orders
+        self._sources = SourceHashes(named_targets(trial.request.loaded.config.plain()))
+        self._step_begun = 0
+        self._is_closing = False
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._path = Path(f"{self._orders.trace}.{self.ranks.rank}")
+        if stage != "fit":
+            return
+        device = trainer.strategy.root_device.type
+        self._write(0, "facts", {"model": type(pl_module).__name__, "device": device, "processes": self.ranks.size})
+        if self._orders.epoch_steps is not None:
+            shorten_epochs(trainer, self._orders.epoch_steps, lambda whole: self._write(0, "facts", {"whole": whole}))
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        step = current_step(trainer)
+        if step != self._step_begun:
+            self._step_begun = step
+            self.show_step(trainer, self._orders.steps)
+            # Here and not at the end of the step before, so that it also shows what a resume has restored.
+            self._write_state(step - 1, trainer)
+            self._write(step, "outside", outside_state(self._sources.current()))
+        self._write(step, "batch", fingerprints(batch, "batch"))
+        states = Generators(trainer.strategy.root_device).capture()
+        self._write(
+            step,
+            "generators",
+            {name: fingerprint(str(fingerprints(state, "")).encode()) for name, state in states.items()},
+        )
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        self._write(current_step(trainer), "loss", {"loss": fingerprint(loss)})
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._write_each(current_step(trainer), "gradients", gradients_of(pl_module, optimizer))
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        step, orders = current_step(trainer), self._orders
+        if not ends_step(trainer):
+            return
+        if step >= orders.steps:
+            self._is_closing = True
+            self.pause()
+        elif step == orders.kill_at and self.ranks.is_first:
+            deadline = time.monotonic() + _SAVE_SECONDS
+            while orders.kill_awaits and not orders.kill_awaits.exists() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            signal.raise_signal(signal.SIGKILL)
+        if step == orders.pause_at and self.ranks.is_first:
+            signal.raise_signal(signal.SIGTERM)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._write(current_step(trainer), "validation batch", fingerprints(batch, "validation batch"))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._write(current_step(trainer), "validation", {})
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._write(completed_steps(trainer), "epoch end", {})
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._is_closing = True
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._is_closing:
+            step = completed_steps(trainer)
+            self._write_state(step, trainer)
+            averages = {key: checkpoint[key] for key in ("ema_state_dict", "current_model_state") if key in checkpoint}
+            closing = {name: one for key, part in averages.items() for name, one in tensors_in(part, key).items()}
+            self._write_each(step, "closing state", closing)
+
+    def _write_state(self, step: int, trainer: Any) -> None:
+        weights = weights_of(trainer.lightning_module)
+        self._write_each(step, "weights", weights)
+        names = {id(tensor): name for name, tensor in weights.items()}
+        state = {}
+        for number, optimizer in enumerate(trainer.optimizers):
+            suffix = f" in optimizer {number}" if len(trainer.optimizers) > 1 else ""
+            for index, group in enumerate(optimizer.param_groups):
+                state |= {f"{key} of group {index}{suffix}": group[key] for key in group if key != "params"}
+                for parameter in group["params"]:
+                    own = optimizer.state.get(parameter) if id(parameter) in names else None
+                    state |= {f"{key} of {names[id(parameter)]}{suffix}": own[key] for key in own or ()}
+        self._write_each(step, "optimizer", state)
+
+    def _write_each(self, step: int, kind: str, named: Mapping[str, Any]) -> None:
+        self._write(step, kind, {name: fingerprint(value) for name, value in named.items()})
+
+    def _write(self, step: int, kind: str, values: dict[str, Any]) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps({"step": step, "kind": kind, "values": values}) + "\n")

@@ -1,0 +1,99 @@
+"""The runs that `verify` makes, one after the other."""
+
+import dataclasses
+import itertools
+import signal
+
+from unpause.config.request import Request
+from unpause.errors import EXIT_PAUSED, Failed, Refused
+from unpause.runs.files import remove
+from unpause.runs.record import Launch
+from unpause.workflows.trials import wording
+from unpause.workflows.trials.lab import Ending, Lab, opened
+from unpause.workflows.verify import course, view
+from unpause.workflows.verify.course import Interruption
+from unpause.workflows.verify.diagnosis import Verdict, agree, diagnose
+from unpause.workflows.verify.traces import TRAINING, Orders, Trace, differences
+
+_RECORDER = "unpause.workflows.verify.recorder:Recorder"
+
+
+def verify(request: Request, steps: int) -> bool:
+    """Whether the runs agree. Raises Refused as `train` would, and Failed when a run fails."""
+    if "fit" not in request.loaded.config.stages:
+        raise Refused("stages has no fit, so there is no training to verify. Add stages=[fit].")
+    view.say_opening(request)
+    with opened("verify") as lab:
+        runs = _Runs(lab, request, steps)
+        straight = runs.straight("straight")
+        if straight.last_step == 0:
+            raise Refused("The run ends before its first step, so there is no training to verify. Check its limits.")
+        view.say_straight(straight)
+        interrupted, resumes = runs.interrupted(straight)
+        verdict = Verdict()
+        if not agree(straight, interrupted):
+            again = runs.straight("again")
+            verdict = diagnose(straight, interrupted, again, [launch.first_step for launch in resumes])
+            view.say_again(repeats=not any(differences(straight, again, TRAINING)))
+    caveats = list(dict.fromkeys(caveat for launch in resumes for caveat in launch.caveats))
+    view.say_verdict(verdict, straight, len(resumes), caveats)
+    return verdict.finding is None
+
+
+class _Runs:
+    """All use one folder in turn, since the user's code may depend on its name.
+
+    The first launch is a new process and the others are forks of a second one. So the runs that are compared differ in
+    whatever Python draws anew at its start, such as the order of a set of strings.
+    """
+
+    def __init__(self, lab: Lab, request: Request, steps: int) -> None:
+        self._lab, self._request, self._steps = lab, request, steps
+        self._numbers = itertools.count()
+        self._forks = False
+        lab.warm_up()
+
+    def straight(self, label: str) -> Trace:
+        remove(self._lab.folder.path)
+        trace = Trace()
+        ending = self._launch(trace, label, None)
+        ending.raise_if_refused()
+        if ending.code not in (0, EXIT_PAUSED):
+            ending.fail("The run fails without any interruption, so nothing was compared.")
+        trace.add_metrics(self._lab.folder.metrics)
+        self._forks = trace.facts.get("device") == "cpu"  # some imports start CUDA, which no fork survives
+        return trace
+
+    def interrupted(self, straight: Trace) -> tuple[Trace, list[Launch]]:
+        folder = self._lab.folder
+        remove(folder.path)
+        trace = Trace()
+        stops = course.interruptions(straight, self._steps)
+        for number, stop in enumerate([*stops, None]):
+            ending = self._launch(trace, "" if number else "interrupted", stop)
+            is_killed = stop is not None and stop.killed_in is not None and ending.code == -signal.SIGKILL
+            if not is_killed and ending.code not in (0, EXIT_PAUSED):
+                since = f"the resume at step {stops[number - 1].step}" if number else "its start"
+                ending.fail(f"Not exact: the straight run works, and the interrupted one fails after {since}.")
+            saved = max(folder.step_checkpoints(), default=0)
+            if stop is None or ending.code == 0 or saved >= self._steps:
+                break
+            view.say_interruption(stop._replace(step=saved), straight, is_first=number == 0)
+        if not (resumes := folder.read_record().launches[1:]):
+            raise Failed("The run went on after TERM, so no resume was tried. Does its code handle that signal itself?")
+        trace.add_metrics(folder.metrics)
+        return trace, resumes
+
+    def _launch(self, trace: Trace, label: str, stop: Interruption | None) -> Ending:
+        lab, folder = self._lab, self._lab.folder
+        epoch_steps = course.epoch_steps(self._request.loaded.config, self._steps)
+        orders = Orders(lab.scratch / f"trace-{next(self._numbers)}", self._steps, epoch_steps)
+        if stop is not None and stop.killed_in is None:
+            orders = dataclasses.replace(orders, pause_at=stop.step)
+        elif stop is not None:
+            orders = dataclasses.replace(orders, kill_at=stop.killed_in, kill_awaits=folder.step_checkpoint(stop.step))
+        request = course.shortened(self._request, folder.path, stop.step if stop and stop.killed_in else None)
+        resumed_at = max(folder.step_checkpoints(), default=None)
+        ending = lab.run(request, _RECORDER, orders, wording.label(label), forked=self._forks)
+        trace.add_launch(orders.trace, resumed_at)
+        return ending
