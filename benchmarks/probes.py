@@ -1,0 +1,122 @@
+"""Models that train only when told to, and report how long their steps took. See turns.py for the other side."""
+
+import os
+import resource
+import time
+import warnings
+from multiprocessing.connection import Connection
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+
+class Noise(Dataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return torch.randn(16)
+
+
+class Clock:
+    """Reports before the first step and after each turn, and then waits to hear how many steps the next turn has."""
+
+    def __init__(self):
+        self.channel = Connection(int(os.environ["BENCH_CHANNEL"]))
+        self.stamps, self.left, self.syncs = [], 0, None
+
+    def tick(self, device):
+        if self.left == 0:
+            self.report(device)
+            self.left, count_syncs = self.channel.recv()
+            if count_syncs:
+                self.count_syncs()
+        self.left -= 1
+        self.stamps.append(time.perf_counter())
+
+    def report(self, device):
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.synchronize()
+        ends = [*self.stamps[1:], time.perf_counter()]
+        self.channel.send(
+            {
+                "steps": [end - start for start, end in zip(self.stamps, ends, strict=False)],
+                "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+                "other_threads": time.process_time() - time.thread_time(),
+                "syncs": [f"{one.filename}:{one.lineno}" for one in self.syncs or () if "synchroniz" in str(one)],
+            }
+        )
+        self.stamps = []
+
+    def count_syncs(self):
+        self.catching = warnings.catch_warnings(record=True)
+        self.syncs = self.catching.__enter__()
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+
+
+# Not an attribute of the model, where it would count as state to save.
+clock = Clock() if os.environ.get("LOCAL_RANK", "0") == "0" else None
+
+
+class Tiny(pl.LightningModule):
+    """A step so small that the framework takes most of it."""
+
+    def __init__(self, samples=10**6, batch_size=32):
+        super().__init__()
+        self.samples, self.batch_size = samples, batch_size
+        self.net = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 1))
+
+    def train_dataloader(self):
+        return DataLoader(Noise(self.samples), self.batch_size, shuffle=True)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if clock is not None:
+            clock.tick(self.device)
+
+    def forward(self, batch):
+        return self.net(batch).pow(2).mean()
+
+    def training_step(self, batch, batch_idx):
+        loss = self(batch)
+        self.log("loss", loss, prog_bar=True)
+        self.log("mean", batch.mean())
+        self.log("epoch_loss", loss, on_step=False, on_epoch=True, batch_size=self.batch_size)
+        return loss
+
+
+class Heavy(Tiny):
+    """Matrix products take nearly all of the step: each sample is a sequence of tokens through a few wide layers."""
+
+    def __init__(self, width, layers, tokens):
+        super().__init__()
+        self.embed, self.places = nn.Linear(16, width), nn.Parameter(torch.randn(tokens, width))
+        self.net = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.GELU())))
+
+    def forward(self, batch):
+        return (self.net(self.embed(batch)[:, None] + self.places) - 1).pow(2).mean()
+
+
+class Large(Tiny):
+    """Much state, in tensors of 4 MB, and steps of a fixed length, so that any delay shows."""
+
+    def __init__(self, megabytes, pause):
+        super().__init__(samples=64_000)
+        self.pause = pause
+        for index in range(megabytes // 4):
+            self.register_buffer(f"block{index}", torch.randn(10**6))
+
+    def training_step(self, batch, batch_idx):
+        if batch.is_cuda:
+            torch.cuda.synchronize()  # a copy that holds up the device must count
+        time.sleep(self.pause)
+        return self(batch)

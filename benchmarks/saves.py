@@ -1,0 +1,83 @@
+"""What a save takes from training."""
+
+import itertools
+import statistics
+from collections import defaultdict
+
+from table import Row, ratios, scaled
+from turns import config_for, started
+
+_PEERS = ("ModelCheckpoint", "AsyncCheckpointIO", "async_save")
+_MEGABYTES = 500
+_PAUSE = 0.02
+_STEPS = 20
+"""From one save to the next."""
+
+
+def _large(device, megabytes=_MEGABYTES, **checkpoint):
+    return config_for("Large", device, checkpoint={"every": _STEPS, **checkpoint}, megabytes=megabytes, pause=_PAUSE)
+
+
+def _delay(steps):
+    return sum(steps) - len(steps) * statistics.median(steps)
+
+
+def _stalls(runs, saves):
+    """For each run, what each save added to the steps after it; and by how much the peak of its memory rose."""
+    stalls = defaultdict(list)
+    with started(runs) as trainees:
+        for trainee in trainees.values():
+            trainee.train(_STEPS - 2)
+        before = {name: trainee.newest["peak_bytes"] for name, trainee in trainees.items()}
+        for _ in range(saves):
+            for name, trainee in trainees.items():
+                stalls[name].append(_delay(trainee.train(_STEPS)[1:]))
+                trainee.settle()
+        return stalls, {name: trainee.newest["peak_bytes"] - before[name] for name, trainee in trainees.items()}
+
+
+def stall(device):
+    runs = {who: (who, _large(device)) for who in ("unpause", "copy", *_PEERS)}
+    first, later, memory = defaultdict(list), defaultdict(list), defaultdict(list)
+    for _ in range(2):
+        stalls, growth = _stalls(runs, saves=5)
+        for who in runs:
+            first[who].append(stalls[who][0])
+            later[who] += stalls[who][1:]
+            memory[who].append(growth[who] / (_MEGABYTES * 10**6))
+    for label, seconds in ("later saves", later), ("first save", first):
+        limit = 1.25 if seconds is later else None
+        yield Row(f"Stall, 500 MB, {label} / warm copy", ratios(seconds["unpause"], seconds["copy"]), limit)
+        for peer in _PEERS:
+            yield Row(f"  unpause / {peer}", ratios(seconds["unpause"], seconds[peer]), 1)
+        for who in runs:
+            yield Row(f"  {who}, ms", scaled(seconds[who], 1000))
+    yield Row("Extra memory while saving / the state", memory["unpause"], 1.1)
+    for peer in _PEERS:
+        yield Row(f"  {peer}", memory[peer])
+
+
+def growth(device):
+    """Without the background, so that the stall is the whole save."""
+    stalls, _ = _stalls({size: ("unpause", _large(device, size, background=False)) for size in (100, 1000)}, saves=4)
+    yield Row("Whole save, per MB, 1,000 MB / 100 MB", scaled(ratios(stalls[1000], stalls[100]), 0.1), 1.25)
+    yield Row("  1,000 MB, ms", scaled(stalls[1000], 1000))
+
+
+def auto(device):
+    """A save costs its stall and the writer's processor time, and is paid for by the time until the next."""
+    with started({"run": ("unpause", _large(device, megabytes=48, every="auto"))}) as trainees:
+        trainee, turns = trainees["run"], []
+        trainee.train(_STEPS)
+        while sum(saved for saved, _, _ in turns) < 5:
+            before, files = trainee.newest["other_threads"], trainee.checkpoints()
+            steps = trainee.train(_STEPS)
+            cost = _delay(steps) + trainee.newest["other_threads"] - before
+            turns.append((bool(trainee.checkpoints() - files), sum(steps), cost))
+    commits = [at for at, (saved, _, _) in enumerate(turns) if saved]
+    idle = statistics.median(cost for _, _, cost in turns)
+    intervals = [sum(seconds for _, seconds, _ in turns[one:other]) for one, other in itertools.pairwise(commits)]
+    # A save may reach into the turns before and after the one in which its file appears.
+    costs = [sum(cost - idle for _, _, cost in turns[at - 1 : at + 2]) for at in commits[:-1]]
+    yield Row("checkpoint.every=auto, 48 MB, % of the time", scaled(ratios(costs, intervals), 100), 1)
+    yield Row("  seconds between saves", intervals)

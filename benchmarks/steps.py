@@ -1,0 +1,62 @@
+"""Time per step, against Lightning's Trainer with its defaults."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from table import Row, ratios, scaled
+from turns import config_for, started, step_seconds
+
+_HEAVY = {"cpu": {"width": 512, "layers": 4, "tokens": 32}, "cuda": {"width": 4096, "layers": 8, "tokens": 128}}
+_COUNTED_STEPS = 100
+
+
+def _runs(model, device, peers, **settings):
+    runs = {who: (who, config_for(model, device, **settings)) for who in ("unpause", *peers)}
+    if device == "cuda":  # on a GPU, unpause asks for deterministic kernels and the stock Trainer does not
+        runs["deterministic=false"] = "unpause", config_for(model, device, {"deterministic": False}, **settings)
+        runs["deterministic=false, guard=null"] = "unpause", {**runs["deterministic=false"][1], "guard": None}
+    return runs
+
+
+def _compare(label, runs, at_most, launches, turns, steps):
+    seconds, syncs = defaultdict(list), {}
+    for launch in range(launches):
+        with started(runs) as trainees:
+            for name, figures in step_seconds(trainees, turns, steps).items():
+                seconds[name] += figures
+            if launch == 0 and runs["stock"][1]["trainer"]["accelerator"] == "cuda":
+                for name, trainee in trainees.items():
+                    trainee.train(_COUNTED_STEPS, count_syncs=True)
+                    syncs[name] = Counter(Path(place).name for place in trainee.newest["syncs"])
+    yield Row(f"{label} / stock Trainer", ratios(seconds["unpause"], seconds["stock"]), at_most)
+    for name, figures in seconds.items():
+        if name not in ("unpause", "stock"):
+            yield Row(f"  {name} / stock Trainer", ratios(figures, seconds["stock"]))
+    for name in "unpause", "stock":
+        yield Row(f"  {name}, ms", scaled(seconds[name], 1000))
+    for name, places in syncs.items():
+        yield Row(f"  {name}, synchronisations per step", [places.total() / _COUNTED_STEPS])
+        for place, count in places.most_common(4):
+            yield Row(f"    at {place}", [count / _COUNTED_STEPS])
+
+
+def tiny(device):
+    # A turn is a whole number of logging intervals.
+    return _compare("Step, tiny model", _runs("Tiny", device, ["stock", "bare"]), 0.9, launches=2, turns=10, steps=200)
+
+
+def heavy(device):
+    runs = _runs("Heavy", device, ["stock"], **_HEAVY[device])
+    return _compare("Step, compute-bound model", runs, 1.01, launches=2, turns=16, steps=4)
+
+
+def heavy_ranks(device):
+    runs = _runs("Heavy", "cpu", ["stock"], trainer={"devices": 3, "strategy": "ddp"}, **_HEAVY["cpu"])
+    return _compare("Step, compute-bound model, 3 ranks", runs, 1.01, launches=1, turns=24, steps=4)
+
+
+def long_run(device):
+    with started(dict.fromkeys(("short", "long"), ("unpause", config_for("Tiny", device)))) as trainees:
+        trainees["long"].train(27_000)
+        seconds = step_seconds(trainees, turns=14, steps=200)
+    yield Row("Step, late in a run of 30,000 / in a run of 3,000", ratios(seconds["long"], seconds["short"]), 1.05)
