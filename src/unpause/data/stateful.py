@@ -1,7 +1,6 @@
 """The feed for a loader with `state_dict` and `load_state_dict`."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -115,7 +114,7 @@ class StatefulFeed(ReplayingFeed):
 class _NoticesDraws:
     """A collate function that raises a flag once its worker has drawn from a global generator."""
 
-    def __init__(self, collate: Callable[[Any], Any], start_user: Any, flag: torch.Tensor) -> None:
+    def __init__(self, collate: Any, start_user: Any, flag: torch.Tensor) -> None:
         self.collate, self.start_user, self._flag = collate, start_user, flag
 
     def start_worker(self, worker: int) -> None:
