@@ -12,8 +12,10 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 from unpause import compat
+from unpause.bridge.targets import import_target
 from unpause.compat.stand_ins import DataModuleFromConfig, instantiate_from_config
 from unpause.config.schema import Config
+from unpause.errors import Refused
 
 OWN_SCRIPT = """
 imported = True
@@ -80,6 +82,11 @@ def test_native_config_gets_the_users_own_script(project):
     (project / "train.py").write_text(OWN_SCRIPT)
     with compat.prepare(config()):
         assert importlib.import_module("train").instantiate_from_config({}) == "own"
+
+
+def test_class_of_an_absent_script_is_refused_with_the_fix():
+    with compat.prepare(config()), pytest.raises(Refused, match=r"train\.py, run from the folder"):
+        import_target("train.Model")
 
 
 def test_stand_ins_win_and_the_script_is_read_only_for_other_names(project):

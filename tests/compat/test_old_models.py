@@ -227,6 +227,36 @@ def test_old_signatures_and_removed_hooks_are_called():
     assert model.seen == ["routine", 2, 4, 6, 8, ("validated", 2, 0), "epoch", 4, "epoch"]
 
 
+def test_callback_gets_back_the_state_that_it_returned(tmp_path):
+    class Remembering(pl.Callback):
+        restored = None
+
+        def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+            return {"step": trainer.global_step}
+
+        def on_load_checkpoint(self, trainer, pl_module, callback_state):
+            self.restored = callback_state
+
+    fit(Ramp(), callbacks=[Remembering()]).save_checkpoint(tmp_path / "old.ckpt")
+    model, callback = Ramp(), Remembering()
+    adapted(model, callbacks=[callback], max_epochs=2).fit(model, batches(), ckpt_path=tmp_path / "old.ckpt")
+    assert callback.restored == {"step": 4}
+
+
+def test_modern_model_with_several_loaders_keeps_its_modes_and_hears_nothing(capsys):
+    class Modern(Ramp):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            pass
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx, dataloader_idx):
+            self.seen.append(dataloader_idx)
+
+    model = Modern()
+    model.frozen = nn.Dropout().eval()
+    fit(model, [batches(1), batches(1)])
+    assert (model.seen, model.frozen.training, capsys.readouterr().out) == ([0, 1], False, "")
+
+
 def test_helper_with_the_name_of_a_removed_hook_runs_once():
     class Modern(Ramp):
         def on_train_epoch_end(self):

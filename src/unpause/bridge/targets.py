@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from unpause.bridge.namespace import NAMES, in_namespace
@@ -41,6 +42,8 @@ def import_target(target: Any, what: str = "_target_") -> Any:
             known = [module.name for module in pkgutil.iter_modules(getattr(found, "__path__", []))]
             known += [other for other in dir(found) if not other.startswith("_")]
             hint = did_you_mean(name, known, f"{path}.")[:300]
+            if isinstance(found, ModuleType) and not {"__file__", "__path__"} & vars(found).keys():  # a stand-in
+                hint = f" If it is in a {path}.py, run from the folder that holds it, or name that in import_path."
             raise Refused(f"{what}: cannot import {target}, because {path} has no {name}.{hint}")
         found, path = inner, f"{path}.{name}"
     return found

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from unpause.compat.callback_state import keep_returned_state
 from unpause.compat.inspecting import argument_names, is_mentioned, lightning_base, own_method
 from unpause.compat.notices import announce, anything_announced
 from unpause.compat.patching import override
 from unpause.compat.removed_hooks import removed_hooks, revived
-from unpause.compat.signatures import old_hooks, translated
+from unpause.compat.signatures import old_hooks, surely_old, translated
 
 _EPOCH_ENDS = ("training_epoch_end", "validation_epoch_end", "test_epoch_end")
 
@@ -31,17 +32,20 @@ def shim_old_code(model: Any, data: Any, trainer: Any) -> None:
             from unpause.compat.epoch_outputs import training_outputs
 
             return training_outputs(model)
+        if name == "dataloader_idx":
+            announce("hooks that require dataloader_idx get 0 where there is one loader")
         return 0
 
     epoch_ends = {hook: function for hook in _EPOCH_ENDS if (function := own_method(model, hook))}
     keep_outputs = "training_epoch_end" in epoch_ends or any(map(_wants_outputs, (model, *trainer.callbacks)))
-    if turns or epoch_ends or old_hooks(model, 0) or _may_return_results(model):
+    if turns or epoch_ends or surely_old(old_hooks(model, 0)) or _may_return_results(model):
         _train_every_module(model)
     _shim_hooks(model, 0, recall, list(epoch_ends))
     if data is not None:
         _shim_hooks(data, 0, recall, [])
     for callback in trainer.callbacks:
         _shim_hooks(callback, 2, recall, [])
+        keep_returned_state(callback)
     if _may_return_results(model):
         from unpause.compat.results import unwrap_results
 
@@ -85,8 +89,9 @@ def _shim_hooks(instance: Any, leading: int, recall: Callable[..., Any], epoch_e
     idle = [hook for hook in (*old, *removed, *epoch_ends) if hook.endswith(("_start", "_end"))]
     if idle:
         override(instance, {}, below=type("OldHooks", (lightning_base(instance),), dict.fromkeys(idle, _do_nothing)))
-    if old:
+    if surely_old(old):
         announce(f"{name} gets the arguments of Lightning 1.x in {', '.join(old)}")
+    if old:
         override(instance, {hook: translated(getattr(type(instance), hook), hook, leading, recall) for hook in old})
     if removed:
         announce(f"{name} has {', '.join(removed)}, which Lightning dropped; it runs where it used to")

@@ -26,7 +26,7 @@ def continue_foreign(request: Request) -> Request:
     """The request for the folder that takes over. The same command finds that folder again."""
     resume = request.destination.resume
     assert resume is not None
-    folder = _successor(request.destination, resume)
+    folder = successor(request.destination, resume)
     if request.fresh:
         raise Refused(
             f"--fresh would discard {resume}. Leave out -r to start anew, or remove {folder} to go back to it."
@@ -40,7 +40,7 @@ def continue_foreign(request: Request) -> Request:
     return dataclasses.replace(request, loaded=loaded, destination=Destination(run_dir=str(folder.path)))
 
 
-def _successor(destination: Destination, resume: str) -> RunFolder:
+def successor(destination: Destination, resume: str) -> RunFolder:
     source, old = local_path(resume), old_run_folder(resume)
     if destination.run_dir is None and destination.name is None:
         name = f"{portable_name(old.name)}-continued-{short_hash({'from': os.path.relpath(source)})}"

@@ -56,6 +56,13 @@ def old_hooks(instance: Any, leading: int) -> list[str]:
     return [hook for hook in _TODAY if has_old_signature(instance, hook, leading)]
 
 
+def surely_old(hooks: list[str]) -> bool:
+    """With several evaluation loaders, current code may require `dataloader_idx` in their batch hooks too."""
+    return any(
+        "_batch_" not in hook or not hook.startswith(("on_validation", "on_test", "on_predict")) for hook in hooks
+    )
+
+
 def translated(
     function: Callable[..., Any], hook: str, leading: int, recall: Callable[[str, dict[str, Any]], Any]
 ) -> Callable[..., Any]:
