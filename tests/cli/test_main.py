@@ -75,6 +75,17 @@ def test_commands_that_only_look_import_nothing_heavy(line, unwanted):
     assert "unpause.cli.main" in imported and not imported & unwanted
 
 
+@pytest.mark.parametrize(("given", "used"), [("", "0"), ("7", "7")])
+def test_training_gets_the_same_order_of_sets_in_every_launch(tmp_path, given, used):
+    (tmp_path / "sitecustomize.py").write_text("import atexit\natexit.register(lambda: print(hash('name')))")
+    variables = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    outputs = [
+        subprocess.run([sys.executable, *words], env=variables | {"PYTHONHASHSEED": seed}, capture_output=True).stdout
+        for words, seed in [(["-m", "unpause", "train", "--help"], given), (["-c", "pass"], used)]
+    ]
+    assert outputs[0].split()[-1] == outputs[1].strip()
+
+
 def test_closed_pipe_ends_quietly():
     reader, writer = os.pipe()
     os.close(reader)

@@ -19,6 +19,7 @@ _ORDER = (
     *("train", "verify", "config", "new", "save", "stop", "submit", "sweep"),
     *("test", "validate", "predict", "export", "inspect", "ls", "show", "diff", "report", "replay"),
 )
+_RUN_USER_CODE = ("train", "verify", "test", "validate", "predict", "replay")
 _DESCRIPTION = """\
 Train PyTorch Lightning models from a config. Stop a run at any moment and type the
 same command again: it ends with the same result, bit for bit."""
@@ -122,6 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
+    _fix_the_order_of_sets()
     try:
         try:
             sys.exit(main())
@@ -136,6 +138,14 @@ def run() -> None:
         # Python flushes once more as it exits, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
+
+
+def _fix_the_order_of_sets() -> None:
+    """`list(set(names))` differs between processes unless the hash seed is set, which Python reads only as it starts."""
+    words = sys.argv[1:]
+    is_this_program = bool(words) and sys.orig_argv[-len(words) :] == words
+    if is_this_program and words[0] in _RUN_USER_CODE and not os.environ.get("PYTHONHASHSEED") and os.name == "posix":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, "PYTHONHASHSEED": "0"})
 
 
 def _reader_has_gone() -> bool:
