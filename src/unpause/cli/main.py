@@ -141,7 +141,7 @@ def run() -> None:
 
 
 def _fix_the_order_of_sets() -> None:
-    """`list(set(names))` differs between processes unless the hash seed is set, which Python reads only as it starts."""
+    """`list(set(names))` differs between processes unless the hash seed is set before Python starts."""
     words = sys.argv[1:]
     is_this_program = bool(words) and sys.orig_argv[-len(words) :] == words
     if is_this_program and words[0] in _RUN_USER_CODE and not os.environ.get("PYTHONHASHSEED") and os.name == "posix":
