@@ -11,7 +11,7 @@ from typing import Any
 from pytorch_lightning.profilers import PassThroughProfiler
 
 from unpause import terminal
-from unpause.bridge.internals import loops, saving, steps, strategies
+from unpause.bridge.internals import loops, saving, shortcuts, steps, strategies
 from unpause.bridge.internals.foreign_resume import continue_foreign_fit
 from unpause.bridge.internals.loops import SavePoint
 from unpause.checkpoints import files
@@ -74,7 +74,7 @@ class Stages:
             if reason := self.save_points.pause_reason():
                 return reason
             seed_all(job.config.seed, "setup")  # the same on all ranks, which must split their data alike
-            with self._noting_unrepeatable_kernels():
+            with self._noting_unrepeatable_kernels(), shortcuts.taken(self._trainer):
                 self._fit() if stages[self._index] == "fit" else self._evaluate(stages[self._index])
             self._watchdog.armed = False
             if self.save_points.paused_by is not None:
@@ -133,7 +133,7 @@ class Stages:
         if "fit" in job.config.stages[self._index :]:
             # What this stage changed must count as changed in the next one too, whose setup() is yet to come.
             self._carried = {"attributes": self._state.attributes.capture()}
-            self._state.attributes.restore(self._unchanged, keep_unsaveable=True)
+            self._state.attributes.visit(self._unchanged)
 
     def _take_over(self, path: Path) -> None:
         """A stage after `fit` starts from the files, so it is the same whether or not `fit` ran in this process."""

@@ -6,12 +6,13 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import NoReturn
 
 EXIT_INTERRUPTED = 130
+_PAUSING = b"\r\x1b[KPausing at the next save point. Ctrl-C again exits at once.\n"
 
 
 @dataclass
@@ -28,10 +29,10 @@ class Wishes:
 
 
 @contextlib.contextmanager
-def listening(at_once: Callable[[], None] | None = None, to_the_end: bool = False) -> Iterator[Wishes]:
-    """A second Ctrl-C calls `at_once`, or else raises KeyboardInterrupt.
+def listening(own_process: bool = False) -> Iterator[Wishes]:
+    """In a caller's process a second Ctrl-C raises KeyboardInterrupt, and the old handlers come back afterwards.
 
-    The old handlers come back afterwards, unless the process is about to end: a late TERM would change its exit code.
+    In our `own_process` it exits, and signals are ignored afterwards: a late TERM would change the exit code.
     """
     wishes, owner = Wishes(), os.getpid()
     interrupted = False
@@ -47,30 +48,29 @@ def listening(at_once: Callable[[], None] | None = None, to_the_end: bool = Fals
         elif name == "USR1":
             wishes.save = True
         elif name == "USR2":
-            faulthandler.dump_traceback(2)
             wishes.debugger = wishes.debug
         elif name == "INT" and interrupted:
-            if at_once is not None:
-                at_once()
-            raise KeyboardInterrupt
+            exit_now() if own_process else signal.default_int_handler(number, None)
         else:
             wishes.pause = wishes.pause or f"signal {name}"
             interrupted = interrupted or name == "INT"
             if name == "INT" and os.isatty(2) and not int(os.environ.get("LOCAL_RANK", "0")):
-                os.write(2, b"\r\x1b[KPausing at the next save point. Ctrl-C again exits at once.\n")
+                os.write(2, _PAUSING)
 
-    before = {}
-    if threading.current_thread() is threading.main_thread():
-        for name in "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2":
-            number = getattr(signal, name, None)
-            if number is not None and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
-                before[number] = signal.signal(number, handle)
-    try:
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for name in "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2":
+                number = getattr(signal, name, None)
+                if number is not None and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
+                    before = signal.signal(number, handle) or signal.SIG_DFL
+                    undo.callback(signal.signal, number, signal.SIG_IGN if own_process and name != "SIGINT" else before)
+            # Python's handlers wait for the main thread, which a hung collective never gives back. These two do not.
+            if hasattr(signal, "SIGUSR2"):
+                faulthandler.register(signal.SIGUSR2, 2, chain=True)
+                undo.callback(faulthandler.unregister, signal.SIGUSR2)
+            if own_process and hasattr(os, "register_at_fork"):
+                _exit_on_second_interrupt()
         yield wishes
-    finally:
-        for number, handler in before.items():
-            ignored = to_the_end and number != signal.SIGINT
-            signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL if handler is None else handler)
 
 
 def exit_now(code: int = EXIT_INTERRUPTED) -> NoReturn:
@@ -79,3 +79,18 @@ def exit_now(code: int = EXIT_INTERRUPTED) -> NoReturn:
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             stream.flush()
     os._exit(code)
+
+
+def _exit_on_second_interrupt() -> None:
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+    def count() -> None:
+        interrupts = 0
+        while interrupts < 2:
+            interrupts += os.read(reading, 1)[0] == signal.SIGINT
+        exit_now()
+
+    threading.Thread(target=count, name="unpause-interrupts", daemon=True).start()

@@ -29,7 +29,7 @@ from unpause.errors import EXIT_FAILED, Failed, Refused
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_launch_arguments(parser)
-    parser.add_argument("--pause-after", metavar="TIME", type=_seconds, help="pause this launch after 30m, 2h, ...")
+    parser.add_argument("--pause-after", metavar="TIME", type=seconds, help="pause this launch after 30m, 2h, ...")
     parser.add_argument("--profile", action="store_true", help="write a PyTorch trace and its summary to logs/")
     levels = ("debug", "info", "warning", "error", "critical")
     parser.add_argument("--log-level", "--loglevel", choices=levels, type=str.lower, help="of Python's logging")
@@ -41,11 +41,11 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from unpause.runs.signals import exit_now, listening
+    from unpause.runs.signals import listening
 
     started = time.time()
     # Before torch loads, which takes seconds.
-    with listening(at_once=exit_now, to_the_end=True) as wishes:
+    with listening(own_process=True) as wishes:
         request = dataclasses.replace(
             read_request(arguments),
             fresh=arguments.fresh,
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     from unpause.config.values import parse_seconds
 
     try:

@@ -1,6 +1,7 @@
 """Runs the trial in the file that is named, or else forks one for each file named on standard input."""
 
 import bdb
+import gc
 import importlib
 import os
 import pickle
@@ -24,7 +25,7 @@ def run(path: Path) -> int:
     trial: Trial = pickle.loads(path.read_bytes())
     # Further ranks repeat the first of these, and the user's code may read the second.
     sys.orig_argv, sys.argv = [sys.executable, "-m", PROGRAM, str(path)], list(trial.request.command)
-    with listening(to_the_end=True) as wishes:
+    with listening(own_process=True) as wishes:
         try:
             sections = harmless_sections(trial.request.loaded)
             probe = pkgutil.resolve_name(trial.probe)(trial, wishes)
@@ -43,6 +44,7 @@ def serve() -> Path:
     answers, server = os.dup(1), os.getpid()
     os.dup2(2, 1)
     importlib.import_module("torch._dynamo")  # the first optimizer would
+    gc.freeze()  # or each child's collections would copy all of these pages
     while line := sys.stdin.buffer.readline():
         path = Path(os.fsdecode(line.removesuffix(b"\n")))
         if (child := os.fork()) == 0:
