@@ -1,0 +1,119 @@
+"""Spares each step the work that Lightning does to no effect. No setting turns it off, so functions are replaced.
+
+Each shortcut leaves every case but the common one to the function that it replaces.
+"""
+
+import contextlib
+import functools
+import importlib
+import logging
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from unpause.bridge.internals.loops import replaced
+from unpause.bridge.namespace import namespace_of
+
+_SIGNATURE_READERS = ("core.module", "loops.training_epoch_loop", "loops.evaluation_loop")
+_RESULT_TENSORS = ("value", "cumulated_batch_size", "_forward_cache", "_computed")
+
+
+@contextlib.contextmanager
+def taken(trainer: Any) -> Iterator[None]:
+    def module(name: str) -> Any:
+        return importlib.import_module(f"{namespace_of(type(trainer))}.{name}")
+
+    result, call = module("trainer.connectors.logger_connector.result")._ResultMetric, module("trainer.call")
+    shortcuts = [
+        (result, "to", _move_only_if_needed(result.to)),
+        *((call, name, one) for name, one in _direct_calls(call, module("profilers").PassThroughProfiler).items()),
+        *(
+            (reader, "is_param_in_hook_signature", _read_once(reader.is_param_in_hook_signature))
+            for reader in map(module, _SIGNATURE_READERS)
+        ),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, shortcut in shortcuts:
+            if _is_stock(getattr(owner, name), trainer):
+                stack.enter_context(replaced(owner, name, shortcut))
+        yield
+
+
+def _is_stock(function: Any, trainer: Any) -> bool:
+    """Somebody else's replacement must go on being called."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(f"{namespace_of(type(trainer))}.")
+
+
+def _move_only_if_needed(move: Callable[..., Any]) -> Callable[..., Any]:
+    """Every `self.log` moves its result to the value's device, by a walk that deep-copies the result's settings."""
+
+    def to(result: Any, *arguments: Any, **keywords: Any) -> Any:
+        if keywords or len(arguments) != 1 or type(device := arguments[0]) is not torch.device:
+            return move(result, *arguments, **keywords)
+        fields = vars(result)
+        for held in (*map(fields.get, _RESULT_TENSORS), *result._defaults.values()):
+            if isinstance(held, torch.Tensor) and held.device != device:
+                return move(result, device)
+        if not result.is_tensor and "value" in fields:
+            result.value.to(device)  # the user's own metric
+        return result
+
+    return to
+
+
+def _read_once(read: Callable[..., bool]) -> Callable[..., bool]:
+    """Every step and every `self.log` inspects the signature of the step's function."""
+    remembered = functools.lru_cache(64)(read)
+
+    def is_param_in_hook_signature(hook: Any, *arguments: Any, **keywords: Any) -> bool:
+        function = getattr(hook, "__func__", hook)
+        if type(function) is FunctionType:
+            return remembered(function, *arguments, **keywords)
+        return read(hook, *arguments, **keywords)
+
+    return is_param_in_hook_signature
+
+
+def _direct_calls(call: Any, no_profiler: type) -> dict[str, Callable[..., Any]]:
+    """Hooks are still looked up at every call. What goes is a label and a context for each, which nobody reads."""
+    of_callbacks, of_model = call._call_callback_hooks, call._call_lightning_module_hook
+    of_strategy = call._call_strategy_hook
+
+    def is_watched(trainer: Any) -> bool:
+        return type(trainer.profiler) is not no_profiler or call.log.isEnabledFor(logging.DEBUG)
+
+    def inside(model: Any, name: str, hook: Callable[..., Any], arguments: tuple[Any, ...], keywords: Any) -> Any:
+        fields = vars(model)  # nn.Module's __setattr__ takes longer than most hooks
+        outer, fields["_current_fx_name"] = model._current_fx_name, name
+        output = hook(*arguments, **keywords)
+        fields["_current_fx_name"] = outer
+        return output
+
+    def each_callback(trainer: Any, name: str, arguments: tuple[Any, ...]) -> None:
+        for callback in trainer.callbacks:
+            if callable(hook := getattr(callback, name)):
+                hook(trainer, trainer.lightning_module, *arguments)
+
+    def callback_hooks(trainer: Any, hook_name: str, *arguments: Any, **keywords: Any) -> None:
+        if keywords or not (model := trainer.lightning_module) or is_watched(trainer):
+            return of_callbacks(trainer, hook_name, *arguments, **keywords)
+        return inside(model, hook_name, each_callback, (trainer, hook_name, arguments), {})
+
+    def model_hook(trainer: Any, hook_name: str, *arguments: Any, **keywords: Any) -> Any:
+        model = trainer.lightning_module
+        if keywords or is_watched(trainer) or not callable(hook := getattr(model, hook_name, None)):
+            return of_model(trainer, hook_name, *arguments, **keywords)
+        return inside(model, hook_name, hook, arguments, keywords)
+
+    def strategy_hook(trainer: Any, hook_name: str, *arguments: Any, **keywords: Any) -> Any:
+        if is_watched(trainer) or not callable(hook := getattr(trainer.strategy, hook_name)):
+            return of_strategy(trainer, hook_name, *arguments, **keywords)
+        return inside(trainer.lightning_module, hook_name, hook, arguments, keywords)
+
+    return {
+        "_call_callback_hooks": callback_hooks,
+        "_call_lightning_module_hook": model_hook,
+        "_call_strategy_hook": strategy_hook,
+    }
