@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from unpause import terminal
 from unpause.errors import Refused
@@ -18,7 +19,7 @@ VARIABLE = "UNPAUSE_SOURCE"
 MOST_FILES = 20_000
 MOST_BYTES = 200_000_000
 
-_INDEX = "import-path.json"
+_INDEX = "source-copy.json"
 _BESIDE_CODE = (".yaml", ".yml", ".json", ".toml", ".txt", ".jinja", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 _SMALL_BYTES = 1_000_000
 _CROWD = 2_000
@@ -33,6 +34,8 @@ class Source:
     """What a copy holds. Keys are paths inside it, and values the originals."""
 
     import_path: list[str] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)
+    """Of its top folders."""
     files: dict[Path, Path] = field(default_factory=dict)
     others: dict[Path, Path] = field(default_factory=dict)
     """Data and large files that lie beside the code."""
@@ -49,14 +52,7 @@ class Source:
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
                 (copy / name).symlink_to(original)
         copy.mkdir(parents=True, exist_ok=True)
-        (copy / _INDEX).write_text(json.dumps(self.import_path) + "\n")
-
-    def edited_since(self, copy: Path) -> list[str]:
-        return [
-            os.path.relpath(original)
-            for name, original in self.files.items()
-            if name.suffix == ".py" and not ((copy / name).is_file() and filecmp.cmp(original, copy / name, False))
-        ]
+        (copy / _INDEX).write_text(json.dumps({"import_path": self.import_path, "origins": self.origins}, indent=2))
 
 
 def find_source(folders: Sequence[Path], modules: Mapping[Path, Path]) -> Source:
@@ -83,6 +79,7 @@ def find_source(folders: Sequence[Path], modules: Mapping[Path, Path]) -> Source
             name = inside(home) or names.setdefault(home, Path(f"{len(names)}-{home.name}"))
             source.import_path += [] if str(name) in source.import_path else [str(name)]
             _add(source, home, name, [home / module.name], {home})
+    source.origins = {str(name): str(folder) for folder, name in names.items()}
     # A folder that is on the import path is copied even where the search from above gave up on it.
     real = {parent for name in source.files for parent in name.parents}
     source.others = {name: path for name, path in source.others.items() if name not in real}
@@ -95,10 +92,28 @@ def copied_import_path() -> list[str] | None:
     """The folders of the copy that this launch was given, if it was given one."""
     if not (copy := os.environ.get(VARIABLE)):
         return None
+    return [str(Path(copy, name)) for name in _read_index(Path(copy))["import_path"]]
+
+
+def edited_since(copy: Path) -> list[str]:
+    """The Python files that differ from their copies."""
+    edited = []
+    for name, origin in _read_index(copy)["origins"].items():
+        for folder, _, files in os.walk(copy / name):
+            for path in (Path(folder, file) for file in files if file.endswith(".py")):
+                original = origin / path.relative_to(copy / name)
+                if not (original.is_file() and filecmp.cmp(original, path, shallow=False)):
+                    edited.append(os.path.relpath(original))
+    return sorted(edited)
+
+
+def _read_index(copy: Path) -> Any:
     try:
-        return [str(Path(copy, name)) for name in json.loads(Path(copy, _INDEX).read_bytes())]
+        return json.loads((copy / _INDEX).read_bytes())
     except (OSError, ValueError) as error:
-        raise Refused(f"The copy of the source in {copy} cannot be read ({error}). Submit the run again.") from None
+        raise Refused(
+            f"The copy of the source in {copy} cannot be read ({error}). Remove it, and repeat the submit or sweep."
+        ) from None
 
 
 def _add(source: Source, folder: Path, name: Path, entries: list[Path], above: set[Path]) -> None:
