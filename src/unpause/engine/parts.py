@@ -3,6 +3,7 @@
 import zlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,7 +20,8 @@ def checksum(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
     if tensor is None:
         return None
     dense = tensor.detach().to_dense() if tensor.layout is not torch.strided else tensor.detach()
-    content = dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    # Tensor.numpy() would forbid the model to resize this buffer ever after.
+    content = np.from_dlpack(dense.cpu().contiguous().reshape(-1).view(torch.uint8))
     return tuple(tensor.shape), zlib.crc32(content.data)
 
 
