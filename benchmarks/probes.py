@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+_SYNC = "called a synchronizing"
+
 
 class Noise(Dataset):
     def __init__(self, size):
@@ -49,7 +51,7 @@ class Clock:
                 "steps": [end - start for start, end in zip(self.stamps, ends, strict=False)],
                 "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
                 "other_threads": time.process_time() - time.thread_time(),
-                "syncs": [f"{one.filename}:{one.lineno}" for one in self.syncs or () if "synchroniz" in str(one)],
+                "syncs": [f"{one.filename}:{one.lineno}" for one in self.syncs or () if _SYNC in str(one)],
             }
         )
         self.stamps = []

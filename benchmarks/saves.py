@@ -26,9 +26,10 @@ def _stalls(runs, saves):
     """For each run, what each save added to the steps after it; and by how much the peak of its memory rose."""
     stalls = defaultdict(list)
     with started(runs) as trainees:
+        before = {name: trainee.newest["peak_bytes"] for name, trainee in trainees.items()}
         for trainee in trainees.values():
             trainee.train(_STEPS - 2)
-        before = {name: trainee.newest["peak_bytes"] for name, trainee in trainees.items()}
+            trainee.settle()
         for _ in range(saves):
             for name, trainee in trainees.items():
                 stalls[name].append(_delay(trainee.train(_STEPS)[1:]))

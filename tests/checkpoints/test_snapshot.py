@@ -41,12 +41,19 @@ def test_memory_is_reused_and_grows_when_it_must():
     assert snapshots.take({"a": torch.ones(10**6)})["a"].sum() == 10**6
 
 
+@pytest.mark.parametrize("guess", [0, 10**6, 10**8])
+def test_a_large_state_is_copied_whole_whatever_size_was_expected(guess):
+    snapshots, state = Snapshots(), {"odd": torch.arange(5_000_001), "small": torch.arange(3)}
+    snapshots.prepare(guess)
+    assert_equal(snapshots.take(state), state)
+
+
 @pytest.mark.gpu
 def test_gpu_work_that_follows_a_snapshot_does_not_reach_it():
     snapshots, weights = Snapshots(), torch.zeros(64, 2**20, device="cuda")
     for value in range(3):
         snapshot = snapshots.take({"weights": weights})
         weights += 1
-        snapshots.wait()
+        assert snapshots.wait() > 0
         assert snapshot["weights"].is_pinned() and snapshot["weights"].unique().tolist() == [value]
     snapshots.release()

@@ -2,16 +2,21 @@
 
 import contextlib
 import copy
+import ctypes
 import mmap
 import sys
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 _ALIGNMENT = 64
+_COPY_THREADS = 4
+_PIECE_BYTES = 8 * 2**20
+_SMALL_BYTES = 2**18
 _MADV_WIPEONFORK = 18  # Linux; the mmap module has no name for it
-_IMMUTABLE = (str, int, float, bool, bytes, type(None), torch.dtype, torch.device, torch.Size)
+_IMMUTABLE = {str, int, float, bool, bytes, type(None), torch.dtype, torch.device, torch.Size}
 
 
 class Snapshots:
@@ -19,9 +24,16 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
+        self._is_unused = False
         self._pinned_at: int | None = None
-        self._copying: list[torch.cuda.Event] = []
+        self._copying: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def prepare(self, size: int) -> None:
+        """Gets about this much memory ready for the first snapshot. A fresh page costs many times its copy."""
+        if self._memory is None and sys.platform == "linux":  # elsewhere it could not be resized
+            self._memory, self._is_unused = _allocate(_with_room(size)), True
+            torch.frombuffer(self._memory, dtype=torch.uint8)[: size : mmap.PAGESIZE].zero_()
 
     def take(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Copies from a GPU go on after this returns; call `wait` before reading them."""
@@ -36,21 +48,31 @@ class Snapshots:
         gpus = {device for device, _ in storages if device.type == "cuda"}
         memory = self._reserve(size, pinned=bool(gpus))
 
-        copies = {}
+        copies, moves = {}, []
         with contextlib.ExitStack() as side_streams:
             for device in gpus:
                 self._enter_side_stream(device, side_streams)
             for key, storage in storages.items():
                 target = torch.frombuffer(memory, dtype=torch.uint8, count=storage.nbytes(), offset=offsets[key])
-                source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-                copies[key] = target.copy_(source, non_blocking=source.is_cuda).untyped_storage()
+                copies[key] = target.untyped_storage()
+                if storage.device.type == "cpu":
+                    moves.append((target.data_ptr(), storage.data_ptr(), storage.nbytes()))
+                else:
+                    source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                    target.copy_(source, non_blocking=source.is_cuda)
+        _move_bytes(moves)
         for source, placeholder in pairs:
             placeholder.set_(copies[_storage_key(source)], int(source.storage_offset()), source.shape, source.stride())
         return snapshot
 
-    def wait(self) -> None:
+    def wait(self) -> float:
+        """Returns the seconds for which the copies held up a GPU."""
+        seconds = 0.0
         while self._copying:
-            self._copying.pop().synchronize()
+            start, end = self._copying.pop()
+            end.synchronize()
+            seconds = max(seconds, start.elapsed_time(end) / 1000)
+        return seconds
 
     def release(self) -> None:
         self.wait()
@@ -63,20 +85,52 @@ class Snapshots:
         main = torch.cuda.current_stream(device)
         side = self._streams.setdefault(device, torch.cuda.Stream(device))
         side.wait_stream(main)
+        start, end = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
+        side.record_event(start)
+        self._copying.append((start, end))
         stack.callback(main.wait_stream, side)
-        stack.callback(lambda: self._copying.append(side.record_event(torch.cuda.Event(blocking=True))))
+        stack.callback(side.record_event, end)
         stack.enter_context(torch.cuda.stream(side))
 
     def _reserve(self, size: int, pinned: bool) -> mmap.mmap:
-        if self._memory is None or len(self._memory) < size:
+        if self._memory is not None and self._is_unused:
+            self._memory.resize(_with_room(size))  # which may move it, so only while no tensor points into it
+        elif self._memory is None or len(self._memory) < size:
             self.release()
-            self._memory = _allocate(size + size // 100 + 2**20)
+            self._memory = _allocate(_with_room(size))
+        self._is_unused = False
         if pinned and self._pinned_at is None:
             # torch's own pinned allocator would round each tensor up to a power of two.
             address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(self._memory), 0))
             self._pinned_at = address
         return self._memory
+
+
+def _move_bytes(moves: list[tuple[int, int, int]]) -> None:
+    """Each is a target address, a source address and a length. Training waits, so its cores are free.
+
+    Torch's own copy would use one of them under torchrun, which sets OMP_NUM_THREADS=1.
+    """
+    pieces = [
+        (target + start, source + start, min(_PIECE_BYTES, size - start))
+        for target, source, size in moves
+        for start in range(0, size, _PIECE_BYTES)
+    ]
+
+    def move(some: list[tuple[int, int, int]]) -> None:
+        for piece in some:
+            ctypes.memmove(*piece)
+
+    # Each call lets go of the interpreter's lock, and over small pieces threads would only fight for it.
+    move([piece for piece in pieces if piece[2] < _SMALL_BYTES])
+    if large := [piece for piece in pieces if piece[2] >= _SMALL_BYTES]:
+        with ThreadPoolExecutor(_COPY_THREADS, "unpause-copy") as threads:
+            list(threads.map(move, (large[at::_COPY_THREADS] for at in range(_COPY_THREADS))))
+
+
+def _with_room(size: int) -> int:
+    return size + size // 100 + 2**20
 
 
 def _allocate(size: int) -> mmap.mmap:
@@ -106,6 +160,8 @@ def _copy_structure(value: Any, pairs: list[tuple[torch.Tensor, torch.Tensor]], 
             vars(copied).update(copy.deepcopy(vars(value)))
         return copied
     if kind in (list, tuple):
+        if _IMMUTABLE.issuperset(map(type, value)):  # such as a generator's state
+            return kind(value)
         return kind(_copy_structure(item, pairs, memo) for item in value)
     if kind is torch.Tensor and _is_ordinary(value):
         pairs.append((value, torch.empty(0, dtype=value.dtype, device="cpu")))

@@ -50,6 +50,8 @@ class SavePoints:
         needed = due = False
         if job.ranks.is_first:
             self._learn(self.saver.poll())
+            if self._settings.background and point.step > 0 and not point.closing:
+                self.saver.prepare()
             needed = self._shelve(point) or bool(job.requests) or point.closing or forced
             due = self.timetable.is_due(point) or self.saver.wants_retry
             self._grace.warn_if_short(self._progress.longest_validation)
@@ -102,7 +104,8 @@ class SavePoints:
         if written is not None:
             # On the CPU the writer's work is taken from training too.
             shares_cpu = self._trainer.strategy.root_device.type == "cpu"
-            self.timetable.learn(self._stall + shares_cpu * written.cpu_seconds, written.seconds)
+            cost = self._stall + written.device_seconds + shares_cpu * written.cpu_seconds
+            self.timetable.learn(cost, written.seconds)
             self._grace.note_save(written.seconds)
 
     def _shelve(self, point: SavePoint) -> bool:

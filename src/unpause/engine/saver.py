@@ -7,12 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from unpause import terminal
-from unpause.bridge.internals import strategies
+from unpause.bridge.internals import saving, strategies
 from unpause.checkpoints import files
 from unpause.checkpoints.retention import Shelf, tidy
 from unpause.checkpoints.snapshot import Snapshots
 from unpause.engine.job import Job
+from unpause.engine.parts import is_whole
 from unpause.errors import Failed
 from unpause.runs import requests
 from unpause.runs.files import partial_path
@@ -25,6 +28,8 @@ RETRY_SECONDS = 1.0
 
 class Written(NamedTuple):
     cpu_seconds: float
+    device_seconds: float
+    """For which the snapshot held up a GPU, after training had gone on."""
     seconds: float
 
 
@@ -34,6 +39,7 @@ class Saver:
         self._snapshots = Snapshots()
         self._thread = ThreadPoolExecutor(1, "unpause-writer")
         self._in_flight: Future[Written | None] | None = None
+        self._preparing: Future[None] | None = None
         self._failures = 0
         self._failed_at = 0.0
 
@@ -45,6 +51,12 @@ class Saver:
     @property
     def is_writing(self) -> bool:
         return self._in_flight is not None
+
+    def prepare(self) -> None:
+        """Once the optimizers have their state, the writer gets the first snapshot's memory ready."""
+        if self._preparing is None:
+            size = 0 if strategies.splits_model(self._trainer.strategy) else _changing_bytes(self._trainer)
+            self._preparing = self._thread.submit(self._snapshots.prepare, size)
 
     def poll(self) -> Written | None:
         return self.wait() if self._in_flight is not None and self._in_flight.done() else None
@@ -70,6 +82,8 @@ class Saver:
         elif journal is not None:
             asked, self._job.requests = self._job.requests, []
             if background:
+                if self._preparing is not None:
+                    self._preparing.exception()  # waits; if it found no memory, the snapshot asks again
                 checkpoint = self._snapshots.take(checkpoint)
                 self._in_flight = self._thread.submit(self._write, journal, checkpoint, path, shelf, needed, asked)
             else:
@@ -84,7 +98,7 @@ class Saver:
         self, journal: Journal, checkpoint: dict[str, Any], path: Path, shelf: Shelf, needed: bool, asked: list[Path]
     ) -> Written | None:
         started, cpu_started = time.monotonic(), time.thread_time()
-        self._snapshots.wait()
+        device_seconds = self._snapshots.wait()
         while True:
             try:
                 journal.hold.confirm()
@@ -98,7 +112,7 @@ class Saver:
             self._beat()
         self._failures = 0
         self._after_commit(journal, checkpoint[files.OWN_KEY], shelf, asked)
-        return Written(time.thread_time() - cpu_started, time.monotonic() - started)
+        return Written(time.thread_time() - cpu_started, device_seconds, time.monotonic() - started)
 
     def _note_failure(self, error: OSError, path: Path) -> None:
         self._failures, self._failed_at = self._failures + 1, time.monotonic()
@@ -129,6 +143,16 @@ class Saver:
             terminal.warn(f"The checkpoint is saved, but {error.filename} could not be updated: {error.strerror}.")
         journal.update(step=own["step"], epoch=own["epoch"], code=own["code"], best=shelf.summary())
         requests.answer(asked, "running", own["step"])
+
+
+def _changing_bytes(trainer: Any) -> int:
+    """Without frozen weights, which many models leave out of their checkpoints."""
+    model = trainer.lightning_module
+    tensors = [one for one in model.parameters() if one.requires_grad]
+    tensors += [getattr(owner, name) for owner, name, persistent in saving.all_buffers(model).values() if persistent]
+    states = [state for optimizer in trainer.optimizers for state in getattr(optimizer, "state", {}).values()]
+    tensors += [one for state in states if isinstance(state, dict) for one in state.values()]
+    return sum(one.nbytes for one in tensors if one is not None and is_whole(one) and one.layout is torch.strided)
 
 
 def _before_commit(journal: Journal) -> None:
