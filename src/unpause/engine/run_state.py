@@ -29,6 +29,7 @@ class RunState:
         self._job, self._trainer = job, trainer
         self._callback_names = {id(callback): name for name, callback in callbacks.items()}
         self.loaders = Loaders(trainer, job.config.seed, lambda: self.attributes, on_progress)
+        trainer.unpause_loaders = self.loaders  # `replay` asks for a batch's indices
         self.versions = library_versions()
         self.accumulation = trainer.accumulate_grad_batches
         self.first_accumulation = self.accumulation

@@ -64,6 +64,8 @@ class RunRecord:
     forked_from: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     """Every setting of the newest launch, in the native form."""
+    earlier_configs: list[dict[str, Any]] = field(default_factory=list)
+    """For `replay`: each config that a change has replaced, as `yaml`, and the last `step` trained under it."""
     code: dict[str, str] = field(default_factory=dict)
     """A hash for each of the user's imported source files."""
     launches: list[Launch] = field(default_factory=list)

@@ -92,3 +92,8 @@ def kept_by_trainer(model: object) -> list[object]:
 
 def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def is_compiled(module: Any) -> bool:
+    """By `torch.compile(module)`, by `module.compile()`, or as Lightning unwraps the first of these."""
+    return any(vars(module).get(name) is not None for name in ("_compiled_call_impl", "_compiler_ctx", "dynamo_ctx"))

@@ -99,6 +99,11 @@ def after_train_start(trainer: Any, call: Callable[[], None]) -> None:
     wrap(trainer.fit_loop, "on_run_start", after=call)
 
 
+def after_batch_is_logged(trainer: Any, call: Callable[[], None]) -> None:
+    """Before the batch's validation. `on_train_batch_end` comes before its row is written."""
+    wrap(trainer.fit_loop.epoch_loop, "on_advance_end", before=call)
+
+
 def around_epoch_start(trainer: Any, before: Callable[[], None], after: Callable[[], None]) -> None:
     wrap(trainer.fit_loop, "on_advance_start", before, after)
 

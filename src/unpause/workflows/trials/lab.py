@@ -89,9 +89,12 @@ class Lab:
         output = path.with_suffix(".txt")
         output.touch()
         trial.progress.write_text("starting")
+        shown = ""
 
         def show() -> None:
-            if progress := trial.progress.read_text():
+            nonlocal shown
+            if (progress := trial.progress.read_text()) not in ("", shown):
+                shown = progress
                 _status(f"{label}{progress}")
 
         try:

@@ -94,7 +94,7 @@ class Recorder(Probe):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._is_closing:
-            step = completed_steps(trainer)
+            step = current_step(trainer)
             self._write_state(step, trainer)
             averages = {key: checkpoint[key] for key in ("ema_state_dict", "current_model_state") if key in checkpoint}
             closing = {name: one for key, part in averages.items() for name, one in tensors_in(part, key).items()}

@@ -44,7 +44,7 @@ class _Runs:
     """All use one folder in turn, since the user's code may depend on its name.
 
     The first launch is a new process and the others are forks of a second one. So the runs that are compared differ in
-    whatever Python draws anew at its start, such as the order of a set of strings.
+    whatever each process has anew, such as the addresses that order a set of objects.
     """
 
     def __init__(self, lab: Lab, request: Request, steps: int) -> None:

@@ -28,10 +28,12 @@ _ADVICE_ON_RESUMING = {
     "restoring": "Look at state_dict, load_state_dict, on_save_checkpoint and on_load_checkpoint, and at start hooks"
     " that depend on something outside the model.",
 }
-_UNSEEDED = "a generator that is made without a seed or while a module is imported, the clock, the order of a set"
+_UNSEEDED = (
+    "a generator that is made without a seed or while a module is imported, the clock, the order of a set of objects"
+)
 _ADVICE_ON_REPEATING = {
     "start": f"The starting weights already differ. Look for {_UNSEEDED}.",
-    "data": f"Look in the data code for {_UNSEEDED} or of a folder's files.",
+    "data": f"Look in the data code for {_UNSEEDED}, or the order of a folder's files.",
     "generators": f"Look for {_UNSEEDED}.",
     "outside": f"Look for {_UNSEEDED}.",
     "unknown": f"The batches and the global generators are equal. Look for {_UNSEEDED}; or for a kernel that is not"

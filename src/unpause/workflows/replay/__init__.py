@@ -1,0 +1,1 @@
+"""Runs one past step of a run again."""

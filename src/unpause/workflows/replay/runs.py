@@ -1,0 +1,108 @@
+"""The launches that `replay` makes. It only ever reads the run's folder."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from unpause import terminal
+from unpause.errors import EXIT_PAUSED, EXIT_REFUSED, Refused
+from unpause.runs.files import remove
+from unpause.runs.folder import RunFolder
+from unpause.runs.lease import holder
+from unpause.runs.record import RunRecord
+from unpause.workflows.replay import route, view
+from unpause.workflows.replay.findings import Orders, read_findings
+from unpause.workflows.replay.recorded import compare, last_step_to_run
+from unpause.workflows.trials import wording
+from unpause.workflows.trials.lab import Ending, Lab, opened
+
+_INSPECTOR = "unpause.workflows.replay.inspector:Inspector"
+
+
+def replay(folder: RunFolder, step: int, overrides: Sequence[str], dump: Path | None, debugger: bool) -> None:
+    """Raises Refused, and Failed when a step fails."""
+    if not folder.record.exists():
+        raise Refused(f"{folder} has not started yet, so it has no step to replay.")
+    record = folder.read_record()
+    route.check_step(folder, record, step)
+    if dump is not None:
+        _check_dump(dump, folder)
+    orders = Orders(step, step, dump and dump.absolute(), debugger, record.code)
+    with opened("replay") as lab:
+        for start, checkpoint in route.starts(folder, record, step):
+            remove(lab.folder.path)
+            if checkpoint is not None and not _bring(checkpoint, folder, lab.folder, start):
+                continue
+            ending = _run_from(start, lab, folder, record, overrides, orders)
+            if ending.code == EXIT_REFUSED and " is damaged (" in ending.output and checkpoint is not None:
+                terminal.warn(f"{checkpoint} is damaged, so the replay starts earlier.")
+                continue
+            return _conclude(ending, start, lab, folder, record, orders)
+    raise Refused(f"{folder} has no good checkpoint before step {step:,}.")
+
+
+def _check_dump(dump: Path, folder: RunFolder) -> None:
+    place = dump.parent.resolve()
+    if place.is_relative_to(folder.path.resolve()):
+        raise Refused(f"--dump {dump} lies in the run's folder, which a replay never changes. Choose another place.")
+    if dump.is_dir():
+        raise Refused(f"--dump {dump} is a folder. Name a file, such as {dump / 'batch.pt'}.")
+    if not (place.is_dir() and os.access(place, os.W_OK)):
+        raise Refused(f"--dump {dump}: {dump.parent} is not a folder that can be written to.")
+
+
+def _bring(checkpoint: Path, folder: RunFolder, scratch: RunFolder, step: int) -> bool:
+    """False if a live run has just deleted the checkpoint."""
+    scratch.checkpoints.mkdir(parents=True)
+    try:
+        if holder(folder) is None:
+            scratch.step_checkpoint(step).symlink_to(checkpoint.resolve(strict=True))
+        else:
+            (shutil.copytree if checkpoint.is_dir() else shutil.copyfile)(checkpoint, scratch.step_checkpoint(step))
+    except (FileNotFoundError, shutil.Error):
+        return False
+    if folder.metrics.exists():
+        shutil.copyfile(folder.metrics, scratch.metrics)
+    return True
+
+
+def _run_from(
+    start: int, lab: Lab, folder: RunFolder, record: RunRecord, overrides: Sequence[str], orders: Orders
+) -> Ending:
+    legs = route.legs(folder, record, start, orders.step)
+    allow_change = bool(overrides or record.earlier_configs)
+    requests = [route.request_for(leg, overrides, lab.folder, allow_change) for leg in legs]
+    every = requests[-1].loaded.config.trainer.get("log_every_n_steps") or 50
+    until = orders.step if orders.debugger else last_step_to_run(folder, start, orders.step, legs[-1].last_step, every)
+    view.say_route(folder, start, orders.step, [int(leg.last_step) for leg in legs[:-1]])
+    for leg, request in zip(legs, requests, strict=True):
+        own = dataclasses.replace(orders, until=int(min(leg.last_step, until)))
+        attended = orders.debugger and leg is legs[-1]
+        ending = lab.run(request, _INSPECTOR, own, wording.label("replaying"), attended=attended)
+        if ending.code != EXIT_PAUSED:
+            break
+    return ending
+
+
+def _conclude(ending: Ending, start: int, lab: Lab, folder: RunFolder, record: RunRecord, orders: Orders) -> None:
+    step = orders.step
+    if not (findings := read_findings(lab.scratch)):
+        if Path.cwd() != Path(directory := record.launches[-1].directory if record.launches else Path.cwd()):
+            terminal.warn(f"The run was started in {directory}, and its paths and imports count from there.")
+        ending.raise_if_refused()
+        ending.fail(f"The replay {'failed' if ending.code else 'ended'} before step {step:,}.")
+    first = next(iter(findings.values()))
+    caveats = [caveat for launch in lab.folder.read_record().launches for caveat in launch.caveats]
+    caveats += [f"the code changed: {', '.join(first.edited)}"] if first.edited and not start else []
+    caveats += [
+        f"the run's own resume at step {launch.first_step:,} was not exact"
+        for launch in record.launches
+        if start < launch.first_step < step and launch.caveats and not launch.changes
+    ]
+    view.say_findings(step, findings, compare(folder, lab.folder, start, step), list(dict.fromkeys(caveats)))
+    if orders.dump is not None:
+        view.say_dump(orders.dump, sum(len(one.batches) for one in findings.values()))
+    if ending.code != 0:
+        ending.fail(f"The replay failed in step {step:,} or just after it.")
