@@ -143,5 +143,5 @@ def test_wrong_settings_are_refused_with_the_fix(named, message, tmp_path):
 
 def test_missing_package_is_refused_with_the_extra_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(unpause.Refused, match=r"pip install 'unpause\[wandb\]'"):
+    with pytest.raises(unpause.Refused, match="pip install wandb"):
         build(tmp_path, {"wandb": {}})

@@ -62,7 +62,7 @@ def compose(tree: Tree, overrides: Sequence[str], search: str | None = None) -> 
     try:
         import hydra
     except ImportError:
-        raise Refused(f"{tree.folder} is a Hydra tree, which needs Hydra: pip install 'unpause[hydra]'") from None
+        raise Refused(f"{tree.folder} is a Hydra tree, which needs Hydra: pip install hydra-core") from None
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 

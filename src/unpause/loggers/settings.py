@@ -85,7 +85,5 @@ def checked_settings(name: str, values: Mapping[str, Any]) -> Any:
             fix = did_you_mean(field, section.model_fields, f"{key}.") or f" {key} takes no settings."
         raise Refused(f"unknown key {key}.{field}.{fix}") from None
     if section is not Csv and importlib.util.find_spec(name) is None:
-        raise Refused(
-            f"{key} needs a package that is not installed. Type pip install 'unpause[{name}]', or set {key}=null."
-        )
+        raise Refused(f"{key} needs a package that is not installed. Type pip install {name}, or set {key}=null.")
     return settings

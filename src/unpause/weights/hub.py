@@ -16,7 +16,7 @@ def download(address: str) -> Path | None:
         from huggingface_hub import hf_hub_download
         from huggingface_hub import utils as errors
     except ImportError:
-        raise Refused(f"{address} needs the Hugging Face client: pip install 'unpause[hub]'") from None
+        raise Refused(f"{address} needs the Hugging Face client: pip install huggingface-hub") from None
 
     repository, revision, wanted = parts[1], parts[2], PurePosixPath(parts[3] or "")
     unreachable = False

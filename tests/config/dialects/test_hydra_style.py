@@ -130,7 +130,7 @@ def test_mistake_in_a_groups_file_is_refused_with_that_file_and_line(template, t
 
 def test_tree_without_hydra_installed_names_the_extra(template, monkeypatch):
     monkeypatch.setitem(sys.modules, "hydra", None)
-    assert "unpause[hydra]" in refusal(template)
+    assert "pip install hydra-core" in refusal(template)
 
 
 def test_model_gets_the_whole_config_less_the_keys_for_interpolation(s4):

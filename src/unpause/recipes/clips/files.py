@@ -120,7 +120,7 @@ def _open_video(file: Path) -> Iterator[Image.Image]:
     try:
         import av
     except ImportError:
-        raise Refused(f"Reading {file} needs PyAV: pip install 'unpause[av]'. Or give a folder of frames.") from None
+        raise Refused(f"Reading {file} needs PyAV: pip install av. Or give a folder of frames.") from None
     try:
         with file.open("rb") as stream, av.open(stream, "r") as video:
             if not video.streams.video:
