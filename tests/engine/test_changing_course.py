@@ -162,6 +162,15 @@ def test_other_versions_and_hardware_are_named(tmp_path, monkeypatch):
     assert f"torch {versions['torch']} -> 9.9" in caveats(tmp_path) and "-> 77" in caveats(tmp_path)
 
 
+def test_first_launch_names_an_attribute_that_cannot_be_saved(tmp_path, capsys):
+    class Hoarding(Ramp):
+        def on_train_epoch_start(self):
+            self.ticks = (tick for tick in range(9))
+
+    fit(tmp_path, Hoarding, checkpoint={"every": 2})
+    assert capsys.readouterr().err.count("will not be exact: model.ticks") == 1
+
+
 def test_first_launch_says_when_the_clock_decides(tmp_path, capsys):
     fit(tmp_path, Model, trainer={"max_time": "00:01:00:00"})
     assert "will not be exact: trainer.max_time" in capsys.readouterr().err

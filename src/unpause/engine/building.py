@@ -16,6 +16,7 @@ from unpause.bridge.namespace import NAMES, derives_from, import_lightning, name
 from unpause.bridge.signatures import check_arguments
 from unpause.bridge.targets import Builder, is_complaint, is_node
 from unpause.config.schema import Config
+from unpause.engine import rates
 from unpause.errors import Refused
 from unpause.runs.source_copy import copied_import_path
 from unpause.state.generators import seed_all
@@ -25,6 +26,11 @@ _OURS = {
     "logger": "Name loggers in the top-level `loggers` section.",
     "default_root_dir": "Choose the folder with --run-dir.",
     "barebones": "It would switch off the logs that a run keeps.",
+}
+_STAGE_HOOKS = {
+    "fit": ("training_step", "train_dataloader"),
+    "validate": ("validation_step", "val_dataloader"),
+    "test": ("test_step", "test_dataloader"),
 }
 _DEVICE_KEYS = ("accelerator", "devices", "num_nodes", "strategy", "plugins", "precision")
 
@@ -93,7 +99,7 @@ def build_objects(config: Config, builder: Builder) -> tuple[Objects, Builder]:
     if config.post_init is not None:
         _call_everywhere(lightning_module, config.post_init, config.seed)
     if config.lr is not None:
-        set_learning_rate(lightning_module, config.lr.base)
+        rates.assign(lightning_module, config.lr.base)
     return Objects(model, data, callbacks), builder
 
 
@@ -102,11 +108,24 @@ def build_seeded(node: Any, key: str, seed: int, builder: Builder) -> Any:
     return builder.build(node, key)
 
 
-def set_learning_rate(model: Any, rate: float) -> None:
-    try:
-        model.learning_rate = rate
-    except AttributeError:
-        raise Refused(f"lr.base sets model.learning_rate, which {type(model).__name__} only lets be read.") from None
+def check_stages(config: Config, objects: Objects) -> None:
+    """A test stage that cannot run must not be found out after a week of training."""
+    for stage in config.stages:
+        step, loader = _STAGE_HOOKS[stage]
+        if not _defines(objects.model, step):
+            raise Refused(f"stages has {stage}, and the model has no {step}. Write one, or change stages.")
+        if not _defines(objects.model, loader) and not _defines(objects.data, loader):
+            raise Refused(f"stages has {stage}, and neither `data` nor the model has a {loader}. Write one.")
+    if "test" in config.stages and "fit" not in config.stages and not (config.init and config.init.sources):
+        raise Refused(
+            "stages has test and no fit, so it would test untrained weights. Name weights with init.from,"
+            " or test a trained run with `unpause test RUN`."
+        )
+
+
+def _defines(owner: Any, hook: str) -> bool:
+    method = getattr(owner, hook, None)
+    return method is not None and not str(getattr(method, "__module__", "")).endswith(("core.hooks", "core.module"))
 
 
 def probe_trainer(config: Config, builder: Builder) -> Any:
@@ -136,7 +155,7 @@ def build_trainer(
 
 
 def _trainer(settings: Mapping[str, Any], builder: Builder, **built: Any) -> Any:
-    strategy = settings.get("strategy")
+    strategy: Any = settings.get("strategy")
     named = strategy["_target_"] if is_node(strategy) else strategy
     if isinstance(named, str) and "deepspeed" in named.lower() and not importlib.util.find_spec("deepspeed"):
         raise Refused(

@@ -28,7 +28,7 @@ class Cluster:
     def __init__(self, trainer: Any) -> None:
         """`trainer` only tells which devices Lightning picks. Refuses a launcher that disagrees with them."""
         self._strategy = trainer.strategy
-        self._environment = getattr(trainer.strategy, "cluster_environment", None)
+        self._environment: Any = getattr(trainer.strategy, "cluster_environment", None)
         self._devices, self._nodes = trainer.num_devices, trainer.num_nodes
         self._children: list[subprocess.Popen[bytes]] = []
         self.on_lost_rank: Callable[[str], None] = self._give_up

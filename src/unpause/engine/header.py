@@ -26,15 +26,15 @@ def say_header(job: Job, trainer: Any, state: RunState, weights: list[str], cade
     say_entry("steps", f"{_length(job, trainer)}; saves {cadence}")
 
 
-def say_exactness(job: Job, caveats: list[Caveat]) -> None:
-    unchecked = "".join(f"; {name} has no file, so its code is not checked" for name in job.sources.without_file)
+def say_exactness(job: Job, caveats: list[Caveat], remark: str = "") -> None:
+    remark += "".join(f"; {name} has no file, so its code is not checked" for name in job.sources.without_file)
     if job.resume is None:
         if caveats:
             terminal.warn(f"A resume of this run will not be exact: {'; '.join(caveats)}.")
     elif caveats:
-        terminal.say(f"Resuming at step {job.resume.step}: not exact ({'; '.join(caveats)}){unchecked}", "yellow")
+        terminal.say(f"Resuming at step {job.resume.step}: not exact ({'; '.join(caveats)}){remark}", "yellow")
     else:
-        terminal.say(f"Resuming at step {job.resume.step}: exact{unchecked}", "green")
+        terminal.say(f"Resuming at step {job.resume.step}: exact{remark}", "green")
 
 
 def standing_caveats(job: Job, trainer: Any, state: RunState) -> list[Caveat]:

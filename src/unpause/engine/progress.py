@@ -4,7 +4,7 @@ import contextlib
 import math
 import shutil
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,7 +42,7 @@ class Progress:
         """What runs in place of training, such as "validating 3/40"."""
         self._kind = "starting"
         self._since = self._began = time.monotonic()
-        self._seconds: Counter[str] = Counter({"starting": time.time() - job.started})  # type: ignore[dict-item]
+        self._seconds = defaultdict(float, starting=time.time() - job.started)
         self._waited = 0.0
         self._validating_since = 0.0
         self.longest_validation = 0.0
@@ -53,7 +53,7 @@ class Progress:
     def switch(self, kind: str) -> str:
         """Books the time from now on to this kind, and returns the one before."""
         now, before = time.monotonic(), self._kind
-        self._seconds[before] += now - self._since  # type: ignore[assignment]
+        self._seconds[before] += now - self._since
         if kind == "validating" != before:
             self._validating_since = now
         elif before == "validating":

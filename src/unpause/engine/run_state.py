@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning_utilities import apply_to_collection
 
+from unpause import terminal
 from unpause.bridge.internals import saving
 from unpause.bridge.internals.logged import LoggedValues
 from unpause.bridge.internals.loops import SavePoint, watch_limits
@@ -19,7 +20,7 @@ from unpause.engine.job import Job
 from unpause.engine.parts import Modes, Tensors, TrainerFields
 from unpause.runs.provenance import library_versions
 from unpause.runs.record import FORMAT
-from unpause.state.attributes import Attributes
+from unpause.state.attributes import Attributes, unsaved
 from unpause.state.generators import Generators, generators_kept
 from unpause.state.parts import Caveat, Plain, StatePart
 
@@ -37,6 +38,7 @@ class RunState:
         self.initial: dict[str, Any] = {}
         """What this launch built, before anything was trained or loaded."""
         self.reads_limit = False
+        self._warned = False
         self.unrepeatable: set[str] = set()
         """Kernels that torch has warned about."""
         self.growth = optimizers.Growth(trainer)
@@ -79,8 +81,11 @@ class RunState:
     def capture(self, point: SavePoint | None, **facts: Any) -> dict[str, Any]:
         """A collective. It holds live tensors. With no save point it is the final checkpoint, after `fit`."""
         trainer, job = self._trainer, self._job
-        parts = [self.attributes, self._tensors] if point is None else [*self.parts, self.loaders]
+        parts: list[StatePart] = [self.attributes, self._tensors] if point is None else [*self.parts, self.loaders]
         own = {part.key: part.capture() for part in parts}
+        if point is not None and job.resume is None and not self._warned and (lost := unsaved(own["attributes"])):
+            self._warned = True
+            terminal.warn(f"A resume of this run will not be exact: {'; '.join(lost)}. See state.exclude.")
         if not job.ranks.is_first:
             own = apply_to_collection(own, torch.Tensor, lambda tensor: tensor.to("cpu", copy=True))
         ranks = [own, *job.ranks.to_first(None if job.ranks.is_first else own)[1:]]

@@ -55,14 +55,14 @@ class SavePoints:
             needed = self._shelve(point) or bool(job.requests) or point.closing or forced
             due = self.timetable.is_due(point) or self.saver.wants_retry
             self._grace.warn_if_short(self._progress.longest_validation)
-        save, needed, pause, debugger = job.ranks.maximum(
+        save, must_save, pause, debugger = job.ranks.maximum(
             due,
             needed or signalled,
             wishes.pause is not None or (signalled and job.requeues),
             wishes.debugger,
         )
-        if save or needed or pause:
-            self._save(point, needed=bool(needed or pause), wait=bool(pause or point.closing))
+        if save or must_save or pause:
+            self._save(point, needed=bool(must_save or pause), wait=bool(pause or point.closing))
         if signalled:
             wishes.save = False
             terminal.say(f"Saving step {point.step}, on signal USR1.")

@@ -1,26 +1,20 @@
 """Runs a launch's stages on Lightning's Trainer."""
 
-import contextlib
-import math
-import re
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.profilers import PassThroughProfiler
 
-from unpause import terminal
 from unpause.bridge.internals import loops, saving, shortcuts, steps, strategies
 from unpause.bridge.internals.foreign_resume import continue_foreign_fit
 from unpause.bridge.internals.loops import SavePoint
 from unpause.checkpoints import files
 from unpause.config.schema import Checkpoint, Stage
-from unpause.data import peek_batch_size
-from unpause.engine import changes, header
-from unpause.engine.building import Objects, set_learning_rate
+from unpause.engine import changes, header, rates
+from unpause.engine.building import Objects, check_stages
 from unpause.engine.cluster import data_parallel
 from unpause.engine.job import Job
+from unpause.engine.kernels import noting_unrepeatable
 from unpause.engine.observers import EvaluationObserver, UserCheckpoints
 from unpause.engine.parts import fit_buffers
 from unpause.engine.progress import Progress, total_steps
@@ -28,12 +22,10 @@ from unpause.engine.resume import Resumption, check_limits
 from unpause.engine.run_state import RunState
 from unpause.engine.save_points import SavePoints
 from unpause.engine.watchdog import Watchdog
-from unpause.errors import Refused
 from unpause.state.generators import seed_all
 from unpause.state.parts import Caveat, Plain
 from unpause.weights.starting import apply_init
 
-_UNREPEATABLE = re.compile(r"(.{1,60}?) (does not have a deterministic implementation|defaults to a non-deterministic)")
 _CARRIED = ("attributes", "tensors")
 
 
@@ -62,19 +54,14 @@ class Stages:
         job = self._job
         stages = job.config.stages
         first = job.resume.stages_done if job.resume else 0
-        _check_stages(stages[first:], self._objects)
-        if "test" in stages and "fit" not in stages and not (job.config.init and job.config.init.sources):
-            raise Refused(
-                "stages has test and no fit, so it would test untrained weights. Name weights with init.from,"
-                " or test a trained run with `unpause test RUN`."
-            )
+        check_stages(job.config, self._objects)
         if strategies.splits_model(self._trainer.strategy) and any(True for _ in self._objects.model.parameters()):
             self._start_weights(self._objects.model)  # while they are whole
         for self._index in range(first, len(stages)):
             if reason := self.save_points.pause_reason():
                 return reason
             seed_all(job.config.seed, "setup")  # the same on all ranks, which must split their data alike
-            with self._noting_unrepeatable_kernels(), shortcuts.taken(self._trainer):
+            with noting_unrepeatable(self._state.unrepeatable), shortcuts.taken(self._trainer):
                 self._fit() if stages[self._index] == "fit" else self._evaluate(stages[self._index])
             self._watchdog.armed = False
             if self.save_points.paused_by is not None:
@@ -128,7 +115,7 @@ class Stages:
                 path = job.ranks.from_first(job.folder.best.resolve())
             self._take_over(path)
         if not job.under_way and job.resume is not None:
-            terminal.say(f"Resuming at step {job.step}: {_verdict(job.resume.caveats)}; {stage} is left")
+            header.say_exactness(job, list(job.resume.caveats), f"; {stage} is left")
         self._call(stage, path)
         if "fit" in job.config.stages[self._index :]:
             # What this stage changed must count as changed in the next one too, whose setup() is yet to come.
@@ -155,7 +142,7 @@ class Stages:
         model, state = self._trainer.lightning_module, self._state
         self._start_weights(model)
         if self._trainer.state.fn == "fit":
-            self._scale_learning_rate(model)
+            rates.scale(model, self._trainer, self._job.config.lr, state.accumulation)
             state.initial["callbacks"] = changes.describe_callbacks(state.user_callbacks())
         state.take_baseline()
         self._unchanged = state.attributes.capture()
@@ -201,22 +188,6 @@ class Stages:
             lines.insert(0, f"as the model builds them, with seed {job.config.seed}")
         self._weights = lines
 
-    def _scale_learning_rate(self, model: Any) -> None:
-        rate, trainer = self._job.config.lr, self._trainer
-        if rate is None or rate.scale == "none":
-            return
-        batch_size = peek_batch_size(model, trainer.datamodule)
-        if batch_size is None:
-            raise Refused("lr.scale needs the batch size, and the training loader has none. Set lr.scale=none.")
-        factors = batch_size, data_parallel(trainer)[1], self._state.accumulation * rate.accumulation
-        product = math.prod(factors)
-        scaled = rate.base * (product if rate.scale == "linear" else math.sqrt(product))
-        set_learning_rate(model, scaled)
-        shown = "batch {} x processes {} x accumulation {}".format(*factors)
-        header.say_entry(
-            "lr", f"{scaled:.3g} = {rate.base:g} x {shown if rate.scale == 'linear' else f'sqrt({shown})'}"
-        )
-
     def _ready(self, caveats: list[Caveat]) -> None:
         """The next thing to run is a training batch."""
         job, trainer, state = self._job, self._trainer, self._state
@@ -226,7 +197,8 @@ class Stages:
             caveats += job.journal.launch.caveats
         caveats = list(dict.fromkeys(caveat for some in job.ranks.from_all(caveats) for caveat in some))
         header.say_header(job, trainer, state, self._weights or [], self.save_points.timetable.describe())
-        self._check_learning_rate_is_used()
+        if job.config.lr is not None and (job.resume is None or job.resume.changes):
+            rates.check_used(trainer.lightning_module, state.initial["optimizers"])
         header.say_exactness(job, caveats)
         self._begin()
         if job.journal is not None:
@@ -248,13 +220,6 @@ class Stages:
             self._job.under_way = True
             self._progress.note_time()
 
-    def _check_learning_rate_is_used(self) -> None:
-        groups = [group for optimizer in self._state.initial["optimizers"] for group in optimizer["groups"]]
-        rates = {group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr")}
-        is_new = self._job.resume is None or self._job.resume.changes
-        if is_new and self._job.config.lr is not None and self._trainer.lightning_module.learning_rate not in rates:
-            terminal.warn("No optimizer has the rate that lr.base sets. Does the model read self.learning_rate?")
-
     def _evaluated_batch(self) -> None:
         self._watchdog.beat()
         job = self._job
@@ -262,40 +227,3 @@ class Stages:
         if self._trainer.state.fn != "fit" and job.ranks.size == 1 and (reason := self.save_points.pause_reason()):
             self.save_points.paused_by = reason
             loops.leave_loop(self._trainer)
-
-    @contextlib.contextmanager
-    def _noting_unrepeatable_kernels(self) -> Iterator[None]:
-        show = warnings.showwarning
-
-        def note(message: Warning | str, *details: Any, **more: Any) -> None:
-            if (kernel := _UNREPEATABLE.match(str(message))) is None:
-                show(message, *details, **more)
-            elif kernel[1] not in self._state.unrepeatable:
-                self._state.unrepeatable.add(kernel[1])
-                terminal.warn(
-                    f"{kernel[1]} is not deterministic, so a resume of this run will not be exact."
-                    " trainer.deterministic=true picks a kernel that is, where there is one."
-                )
-
-        with loops.replaced(warnings, "showwarning", note):
-            yield
-
-
-def _verdict(caveats: Any) -> str:
-    return f"not exact ({'; '.join(caveats)})" if caveats else "exact"
-
-
-def _check_stages(stages: list[Stage], objects: Objects) -> None:
-    """A test stage that cannot run must not be found out after a week of training."""
-    hooks = {"fit": ("training_step", "train"), "validate": ("validation_step", "val"), "test": ("test_step", "test")}
-    for stage in stages:
-        step, split = hooks[stage]
-        if not _defines(objects.model, step):
-            raise Refused(f"stages has {stage}, and the model has no {step}. Write one, or change stages.")
-        if not _defines(objects.model, f"{split}_dataloader") and not _defines(objects.data, f"{split}_dataloader"):
-            raise Refused(f"stages has {stage}, and neither `data` nor the model has a {split}_dataloader.")
-
-
-def _defines(owner: Any, hook: str) -> bool:
-    module = getattr(getattr(owner, hook, None), "__module__", "user") if hasattr(owner, hook) else "core.hooks"
-    return not str(module).endswith(("core.hooks", "core.module"))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 
 from unpause.state.choosing import watch_for
-from unpause.state.entries import Entries, entry_name
+from unpause.state.entries import UNSAVED, Entries, entry_name
 from unpause.state.field_watches import Fields
 from unpause.state.generators import is_own_generator
 from unpause.state.parts import Caveat, Plain
@@ -158,6 +158,12 @@ class Attributes:
             for key in [WHOLE] if name in self._always else watch.changed():
                 if not self._is_excluded(entry_name(name, key)):
                     yield name, key, watch
+
+
+def unsaved(saved: Plain) -> list[Caveat]:
+    """What a resume from this capture will say that it lacks."""
+    entries = ((entry_name(name, key), entry) for name, some in saved.items() for key, entry in some.items())
+    return _grouped({label: f"{UNSAVED}: {entry[1]}" for label, entry in entries if entry[0] == "unsaved"})
 
 
 def without_unsaved(saved: Plain, labels: Iterable[str]) -> Plain:

@@ -59,7 +59,7 @@ class Supervisor:
         self._ending = threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="unpause-supervisor", daemon=True)
         self._seen: set[Path] = set()
-        cluster.on_lost_rank = lambda reason: self._stopping.is_set() or self._abort(Failure("failed", reason))
+        cluster.on_lost_rank = self._lost_rank
         self._thread.start()
 
     def stop(self) -> None:
@@ -112,6 +112,10 @@ class Supervisor:
                     confirmed = time.monotonic()
                     if not job.journal.hold.is_held():
                         job.wishes.pause = job.wishes.pause or "the lost lease"  # the save then fails, and says why
+
+    def _lost_rank(self, reason: str) -> None:
+        if not self._stopping.is_set():
+            self._abort(Failure("failed", reason))
 
     def _take_requests(self) -> None:
         job = self._job

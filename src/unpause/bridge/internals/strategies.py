@@ -71,7 +71,7 @@ def fix_summation_order(trainer: Any) -> None:
             model.register_comm_hook(model.process_group, _reduce_each_gradient)
         return
     # Releases of torch differ in this name.
-    list_parameters = getattr(model, "_build_params_for_reducer", None) or model._build_parameters_for_reducer
+    list_parameters: Any = getattr(model, "_build_params_for_reducer", None) or model._build_parameters_for_reducer
     parameters, sparse = list_parameters()
     model.reducer.prepare_for_forward()
     model.reducer.prepare_for_backward([])
