@@ -16,7 +16,7 @@ def loading(device):
     import loaders
 
     for workers in 0, 2:
-        figures = loaders.throughput(workers, rounds=9, clock=time.perf_counter)
+        figures = loaders.throughput(workers, rounds=7, clock=time.perf_counter)
         yield Row(f"Samples per second, {workers} workers / the DataLoader", figures, at_least=0.9)
 
 

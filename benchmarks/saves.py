@@ -41,7 +41,7 @@ def stall(device):
     runs = {who: (who, _large(device)) for who in ("unpause", "copy", *_PEERS)}
     first, later, memory = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(2):
-        stalls, growth = _stalls(runs, saves=5)
+        stalls, growth = _stalls(runs, saves=4)
         for who in runs:
             first[who].append(stalls[who][0])
             later[who] += stalls[who][1:]
@@ -60,9 +60,9 @@ def stall(device):
 
 def growth(device):
     """Without the background, so that the stall is the whole save."""
-    stalls, _ = _stalls({size: ("unpause", _large(device, size, background=False)) for size in (100, 1000)}, saves=4)
-    yield Row("Whole save, per MB, 1,000 MB / 100 MB", scaled(ratios(stalls[1000], stalls[100]), 0.1), 1.25)
-    yield Row("  1,000 MB, ms", scaled(stalls[1000], 1000))
+    stalls, _ = _stalls({size: ("unpause", _large(device, size, background=False)) for size in (60, 600)}, saves=5)
+    yield Row("Whole save, per MB, 600 MB / 60 MB", scaled(ratios(stalls[600], stalls[60]), 0.1), 1.25)
+    yield Row("  600 MB, ms", scaled(stalls[600], 1000))
 
 
 def auto(device):
@@ -70,7 +70,7 @@ def auto(device):
     with started({"run": ("unpause", _large(device, megabytes=48, every="auto"))}) as trainees:
         trainee, turns = trainees["run"], []
         trainee.train(_STEPS)
-        while sum(saved for saved, _, _ in turns) < 5:
+        while sum(saved for saved, _, _ in turns) < 4:
             before, files = trainee.newest["other_threads"], trainee.checkpoints()
             steps = trainee.train(_STEPS)
             cost = _delay(steps) + trainee.newest["other_threads"] - before

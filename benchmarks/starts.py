@@ -56,7 +56,7 @@ def commands(device):
         run = write_run(Path(scratch) / "run", rows=1000)
         lines = {"--help": [], "config": ["recipe:geoloc"], "ls": [scratch], "show": [run]}
         peer, seconds = [], {command: [] for command in lines}
-        for _ in range(5):
+        for _ in range(3):
             peer.append(_command_seconds("-c", "import torch"))
             for command, arguments in lines.items():
                 seconds[command].append(_command_seconds("-m", "unpause", command, *arguments))

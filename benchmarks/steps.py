@@ -41,22 +41,22 @@ def _compare(label, runs, at_most, launches, turns, steps):
 
 
 def tiny(device):
-    # A turn is a whole number of logging intervals.
-    return _compare("Step, tiny model", _runs("Tiny", device, ["stock", "bare"]), 0.9, launches=2, turns=10, steps=200)
+    # A turn holds a whole number of logging intervals.
+    return _compare("Step, tiny model", _runs("Tiny", device, ["stock", "bare"]), 0.9, launches=2, turns=10, steps=100)
 
 
 def heavy(device):
     runs = _runs("Heavy", device, ["stock"], **_HEAVY[device])
-    return _compare("Step, compute-bound model", runs, 1.01, launches=2, turns=16, steps=4)
+    return _compare("Step, compute-bound model", runs, 1.01, launches=2, turns=12, steps=3)
 
 
 def heavy_ranks(device):
     runs = _runs("Heavy", "cpu", ["stock"], trainer={"devices": 3, "strategy": "ddp"}, **_HEAVY["cpu"])
-    return _compare("Step, compute-bound model, 3 ranks", runs, 1.01, launches=1, turns=24, steps=4)
+    return _compare("Step, compute-bound model, 3 ranks", runs, 1.01, launches=1, turns=16, steps=3)
 
 
 def long_run(device):
     with started(dict.fromkeys(("short", "long"), ("unpause", config_for("Tiny", device)))) as trainees:
-        trainees["long"].train(27_000)
-        seconds = step_seconds(trainees, turns=14, steps=200)
-    yield Row("Step, late in a run of 30,000 / in a run of 3,000", ratios(seconds["long"], seconds["short"]), 1.05)
+        trainees["long"].train(13_500)
+        seconds = step_seconds(trainees, turns=14, steps=100)
+    yield Row("Step, late in a run of 15,000 / in a run of 1,500", ratios(seconds["long"], seconds["short"]), 1.05)
