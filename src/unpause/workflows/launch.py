@@ -72,7 +72,7 @@ class Launch:
         named = loggers.from_config(recipe, job.folder, job.step, builder.namespace)
         # The first is the model's `self.logger`, and one that is derived from metrics.jsonl must come after it.
         all_loggers = [*named, MetricsLogger(job.folder, self._log_row)]
-        all_loggers.sort(key=lambda logger: getattr(logger, "follows_metrics_file", False))
+        all_loggers.sort(key=lambda logger: getattr(logger, "follows_metrics_file", False) is True)
         all_callbacks = [*callbacks.from_config(job.config), *objects.callbacks.values()]
         self._trainer = building.build_trainer(recipe, builder, all_callbacks, all_loggers, job.folder.path, on_gpu)
         compat.adapt(objects.model, objects.data, self._trainer, job.config)

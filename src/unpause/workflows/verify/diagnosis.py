@@ -24,7 +24,7 @@ class Finding:
     resumed_at: int | None
     """The last resume before it. None for a run that differs from itself."""
     cause: Cause
-    clue: Difference | None
+    clues: Sequence[Difference] = ()
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,12 @@ def _explain(first: Difference, one: Trace, other: Trace, resumed_at: int | None
 
     step, kind = first.place.step, first.place.kind
     if kind in ("weights", "optimizer") and step in (0, resumed_at):
-        return Finding(first, resumed_at, "restoring" if step else "start", None)
+        return Finding(first, resumed_at, "restoring" if step else "start")
     batch = clue("batch") or (clue("validation batch") if kind == METRICS else None)
     generators, outside = clue("generators"), clue("outside")
+    cause: Cause = "unknown" if resumed_at is None and outside is None else "outside"
     if batch is not None:
-        return Finding(first, resumed_at, "data", batch)
-    if generators is not None:
-        return Finding(first, resumed_at, "generators", generators)
-    if outside is not None:
-        own = {name: pair for name, pair in outside.values.items() if str(pair[0]).startswith(GENERATOR)}
-        return Finding(
-            first, resumed_at, "generators" if own else "outside", outside._replace(values=own or outside[1])
-        )
-    return Finding(first, resumed_at, "unknown" if resumed_at is None else "outside", None)
+        cause, generators = "data", None
+    elif generators or (outside and any(str(pair[0]).startswith(GENERATOR) for pair in outside.values.values())):
+        cause = "generators"
+    return Finding(first, resumed_at, cause, [one for one in (batch, generators, outside) if one is not None])

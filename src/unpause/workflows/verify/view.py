@@ -116,8 +116,8 @@ def _say_finding(finding: Finding, has_ranks: bool) -> None:
     say_entry("differs at", when, *_describe(finding.difference, runs))
     cause = "the run differs from itself, with no interruption" if resumed_at is None else _CAUSES[finding.cause]
     say_entry("likely cause", cause, style="bold")
-    if finding.clue is not None:
-        say_entry("", *(f"in step {finding.clue.place.step}, {line}" for line in _describe(finding.clue, runs)))
+    for clue in finding.clues:
+        say_entry("", *(f"in step {clue.place.step}, {line}" for line in _describe(clue, runs)))
     say_entry("to do", (_ADVICE_ON_REPEATING if resumed_at is None else _ADVICE_ON_RESUMING)[finding.cause])
 
 
