@@ -56,7 +56,7 @@ def await_empty_queue():
 
 
 def await_waiting(lab, run):
-    wait_until((lab.folder / run / "waiting-0").exists, 600)
+    wait_until((lab.folder / run / "waiting-0").exists, 600, pause=0.2)
 
 
 def launches(lab, run):
@@ -74,15 +74,20 @@ def project(lab):
 def test_job_requeues_itself_at_its_time_limit_with_the_code_and_config_of_its_submission(lab):
     run = """it's "a" $(run) 100%j"""
     lab.run("train", *OURS, "trainer.devices=2", "--run-dir", "straight", ranks=2)
-    options = "--grace=45s", "--", "--hold", "--time=2", "--comment", "a \\ 'b' \"c\" # d"
+    options = "--grace=10m", "--", "--hold", "--time=60", "--comment", "a \\ 'b' \"c\" # d"
     job = submitted(lab, "submit", *OURS, "trainer.devices=2", "--run-dir", run, *options, WAIT_IN="run")
     for name in "mine.py", "train.yaml":
         (lab.folder / name).write_text(EDITED)
     slurm("scontrol", "release", job)
+
+    # Moving the limit, not waiting for a short one, leaves a slow start all the time that it needs.
+    await_waiting(lab, run)
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=10")
+    wait_until(lambda: slurm("squeue", "--noheader", "--format=%T") == "PENDING", 300, pause=0.2)
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     await_empty_queue()
 
-    *earlier, last = launches(lab, run)  # on a busy machine the start alone may use up a time limit
-    assert (earlier[-1], last) == ((job, "paused", []), (job, "finished", []))
+    assert launches(lab, run) == [(job, "paused", []), (job, "finished", [])]
     lab.assert_same("straight", run)
     output = (lab.folder / run / f"logs/slurm-{job}.out").read_text()
     assert f"Job {job} is requeued" in output and "Resuming at step 5: exact" in output
