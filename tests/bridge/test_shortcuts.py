@@ -144,6 +144,36 @@ def test_debug_logging_names_every_hook(pl, caplog):
     assert sum("strategy hook: backward" in record.message for record in set(caplog.records)) == 2 * 6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("automatic", [True, False])
+def test_a_compiled_step_that_logs_trains_as_it_does_uncompiled(pl, automatic):
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = torch.nn.Linear(2, 1), automatic
+
+        def training_step(self, batch, batch_idx):
+            loss = self.net(batch).pow(2).mean()
+            self.log("loss", loss)
+            loss = loss * 2 + self.net(batch).sum()
+            if not automatic:
+                self.manual_backward(loss)
+                self.optimizers().step()
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    torch.compiler.reset()
+    graphs, plain, compiled, loader = [], Model(), Model(), DataLoader(torch.randn(8, 2), 2)
+    compiled.load_state_dict(plain.state_dict())
+    pl.Trainer(max_steps=3, accelerator="cpu", **_QUIET).fit(plain, loader)
+    with shortcuts.taken(trainer := pl.Trainer(max_steps=3, accelerator="cpu", **_QUIET)):
+        trainer.fit(torch.compile(compiled, backend=lambda graph, inputs: graphs.append(graph) or graph), loader)
+    assert graphs
+    assert_equal(compiled.state_dict(), plain.state_dict())
+
+
 def test_a_result_follows_its_value_to_another_device(pl):
     results = importlib.import_module(f"{pl.__name__}.trainer.connectors.logger_connector.result")
     collection = results._ResultCollection(training=True)

@@ -1,6 +1,7 @@
 """Spares each step the work that Lightning does to no effect. No setting turns it off, so functions are replaced.
 
-Each shortcut leaves every case but the common one to the function that it replaces.
+Each shortcut leaves every case but the common one to the function that it replaces. So it does while torch.compile
+traces a step, which must find the code that it knows.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from unpause.bridge.internals.loops import replaced
 from unpause.bridge.namespace import namespace_of
@@ -66,10 +68,12 @@ def _move_only_if_needed(move: Callable[..., Any]) -> Callable[..., Any]:
 def _read_once(read: Callable[..., bool]) -> Callable[..., bool]:
     """Every step and every `self.log` inspects the signature of the step's function."""
     remembered = functools.lru_cache(64)(read)
+    untraced = torch.compiler.disable(read)  # torch 2.13 fails on it, and `self.log` ends the graph anyway
 
     def is_param_in_hook_signature(hook: Any, *arguments: Any, **keywords: Any) -> bool:
-        function = getattr(hook, "__func__", hook)
-        if type(function) is FunctionType:
+        if is_compiling():
+            return untraced(hook, *arguments, **keywords)
+        if type(function := getattr(hook, "__func__", hook)) is FunctionType:
             return remembered(function, *arguments, **keywords)
         return read(hook, *arguments, **keywords)
 
@@ -82,7 +86,7 @@ def _direct_calls(call: Any, no_profiler: type) -> dict[str, Callable[..., Any]]
     of_strategy = call._call_strategy_hook
 
     def is_watched(trainer: Any) -> bool:
-        return type(trainer.profiler) is not no_profiler or call.log.isEnabledFor(logging.DEBUG)
+        return is_compiling() or type(trainer.profiler) is not no_profiler or call.log.isEnabledFor(logging.DEBUG)
 
     def inside(model: Any, name: str, hook: Callable[..., Any], arguments: tuple[Any, ...], keywords: Any) -> Any:
         fields = vars(model)  # nn.Module's __setattr__ takes longer than most hooks
