@@ -82,6 +82,10 @@ checkpoint:
   keep_best: 5
   keep_every: ${model.hparams.save_count}
 
+# The model keeps these only to draw them, and sets them anew before it does.
+state:
+  exclude: [model.val_visualization_batch, model.warped_cloth, model.warped_grid]
+
 loggers: {tensorboard: {}}
 compat: {pass_hparams_to: override_hparams}
 may_change: [model.hparams.workers, model.hparams.loglevel, model.hparams.save_count]
