@@ -54,7 +54,7 @@ class Figures(Dataset):
         filled = -F.max_pool2d(-F.max_pool2d((top > 0.04).float(), 3, 1, 1), 3, 1, 1)
         layers = torch.cat([top, torch.maximum(filled * (F.avg_pool2d(top, 3, 1, 1) > 0.04), top > 0.04)], dim=1)
         grey, mask = F.interpolate(layers, self.size, mode="bilinear", align_corners=True)[0].split(1)
-        dark, light = torch.from_numpy(random.uniform([[0], [0.2]], [[0.35], [1]], (2, 3))).float()[..., None, None]
+        dark, light = torch.from_numpy(random.uniform([[0.0], [0.2]], [[0.35], [1.0]], (2, 3))).float()[..., None, None]
         return torch.lerp(dark, light, grey) * mask + 1 - mask, mask
 
     def _move(self, random: np.random.Generator, count: int) -> np.ndarray:
@@ -83,7 +83,7 @@ def draw_body(u: np.ndarray, v: np.ndarray, gesture: np.ndarray, random: np.rand
         return ((radius - distance) / 0.06 + 0.5).clip(0, 1)
 
     skin = DARK_SKIN + random.uniform() * (LIGHT_SKIN - DARK_SKIN)
-    wall, trousers, hair = random.uniform([[0.6], [0.1], [0]], [[1], [0.5], [0.3]], (3, 3))
+    wall, trousers, hair = random.uniform([[0.6], [0.1], [0.0]], [[1.0], [0.5], [0.3]], (3, 3))
     left, right = 1.2 * gesture[:, :, None] + 0.6  # how far each forearm is raised across the body
     forearms = np.maximum(
         limb((-0.58, 0.25), (-0.58 + 0.7 * np.sin(left), 0.25 + 0.7 * np.cos(left)), 0.1),

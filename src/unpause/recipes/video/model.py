@@ -55,11 +55,12 @@ class VideoDiffusion(pl.LightningModule):
         self.network = VideoUNet(list(widths), given_frames > 0, lora_rank, action_size)
 
     def configure_optimizers(self) -> Any:
-        temporal, spatial = [], []
+        temporal: list[Tensor] = []
+        spatial: list[Tensor] = []
         for name, parameter in self.network.named_parameters():
             if parameter.requires_grad:
                 (temporal if name.startswith(("temporal", "embed_given")) else spatial).append(parameter)
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"name": "temporal", "params": temporal},
             {"name": "spatial", "params": spatial, "lr": self.learning_rate * self.spatial_rate},
         ]

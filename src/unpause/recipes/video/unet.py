@@ -18,6 +18,7 @@ from unpause.recipes.video.layers import Attention, Block, FrameConv, LoraLinear
 
 FEATURES = 32
 EMBEDDING = 64
+UNIT_SPEED = 0.05  # of half the picture, per frame
 
 
 class Condition(NamedTuple):
@@ -48,6 +49,7 @@ class VideoUNet(nn.Module):
         self.spatial = Attention(widths[-1], rank, across_frames=False)
         self.temporal = Attention(widths[-1], rank, across_frames=True)
         self.to_velocity = zeroed(nn.Linear(widths[-1], 2))
+        self.action_to_velocity = zeroed(nn.Linear(EMBEDDING, 2, bias=False)) if action_size else None
 
         self.enter_moved = FrameConv(6, widths[0], 4, stride=2, padding=1)
         self.grow = nn.ModuleList(LoraLinear(inner, 4 * outer, rank) for outer, inner in pairwise(widths))
@@ -62,21 +64,24 @@ class VideoUNet(nn.Module):
         _, out_scale, in_scale = edm.scalings(sigma)
         newest, change = newest_clean_frame(noisy, condition)
         age = torch.arange(noisy.shape[1], device=noisy.device) - (condition.given[:, None] - 1).clamp(min=0)
-        steering = self._embed(sigma, age, condition)
+        steering = embedding, action = self._embed(sigma, age, condition)
 
         features = self.enter(as_features((noisy - newest) * in_scale, newest / 2, change))
         skips = [self.down[0](features, *steering)]
         for shrink, block in zip(self.shrink, self.down[1:], strict=True):
             skips.append(block(shrink(skips[-1]), *steering))
         features = self.temporal(self.spatial(skips.pop()))
-        moved = move(newest, 0.05 * self.to_velocity(features) * age[..., None, None, None])
+        velocity = self.to_velocity(features)
+        if self.action_to_velocity is not None:
+            velocity = velocity + self.action_to_velocity(action)[:, :, None, None]
+        moved = move(newest, UNIT_SPEED * velocity * age[..., None, None, None])
 
         skips[0] = skips[0] + self.enter_moved(as_features((noisy - moved) * in_scale, moved / 2))
         for grow, block in zip(reversed(self.grow), reversed(self.up), strict=True):
             features = block(skips.pop() + double_size(grow(features)), *steering)
         correction = double_size(self.leave(features)).movedim(-1, 2)
         # Where the moved frame is good, less of the noisy one should pass than unit variance suggests.
-        skip_scale, _, _ = edm.scalings(sigma * (1 + self.to_distrust(steering[0])).exp()[..., None, None])
+        skip_scale, _, _ = edm.scalings(sigma * (1 + self.to_distrust(embedding)).exp()[..., None, None])
         return moved + skip_scale * (noisy - moved) + out_scale * correction
 
     def _embed(self, sigma: Tensor, age: Tensor, condition: Condition) -> tuple[Tensor, Tensor | None]:
@@ -107,7 +112,7 @@ def as_features(*clips: Tensor) -> Tensor:
 
 
 def move(clip: Tensor, shift: Tensor) -> Tensor:
-    """Fetches each pixel from `shift` away, a coarse field (batch, frames, rows, columns, 2) in half frames."""
+    """Fetches each pixel from `shift` away, a coarse field (batch, frames, rows, columns, 2) in half pictures."""
     frames = clip.flatten(0, 1)
     shift = F.interpolate(shift.flatten(0, 1).movedim(-1, 1).float(), clip.shape[-2:], mode="bilinear").movedim(1, -1)
     rows, columns = (torch.linspace(-1, 1, side, device=clip.device) for side in clip.shape[-2:])
