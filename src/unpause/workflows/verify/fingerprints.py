@@ -51,7 +51,8 @@ def outside_state(files: Iterable[str]) -> dict[str, Any]:
         elif type(value) in _CONTAINERS and len(value) > 16:
             found[name] = f"{len(value):,} items"
         elif isinstance(value, torch.Tensor | np.ndarray):
-            if not torch.nn.parameter.is_lazy(value) and np.prod(value.shape) <= _LARGEST_OUTSIDE:
+            is_lazy = isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value)
+            if not is_lazy and np.prod(value.shape) <= _LARGEST_OUTSIDE:
                 found[name] = fingerprint(value)
         elif type(value) in _CONTAINERS:
             found[name] = fingerprint(sorted(map(repr, value)) if type(value) is set else _listed(value))

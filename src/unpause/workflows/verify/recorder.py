@@ -104,14 +104,14 @@ class Recorder(Probe):
         weights = weights_of(trainer.lightning_module)
         self._write_each(step, "weights", weights)
         names = {id(tensor): name for name, tensor in weights.items()}
-        state = {}
+        state: dict[str, Any] = {}
         for number, optimizer in enumerate(trainer.optimizers):
             suffix = f" in optimizer {number}" if len(trainer.optimizers) > 1 else ""
             for index, group in enumerate(optimizer.param_groups):
                 state |= {f"{key} of group {index}{suffix}": group[key] for key in group if key != "params"}
                 for parameter in group["params"]:
-                    own = optimizer.state.get(parameter) if id(parameter) in names else None
-                    state |= {f"{key} of {names[id(parameter)]}{suffix}": own[key] for key in own or ()}
+                    own = optimizer.state.get(parameter, {}) if id(parameter) in names else {}
+                    state |= {f"{key} of {names[id(parameter)]}{suffix}": own[key] for key in own}
         self._write_each(step, "optimizer", state)
 
     def _write_each(self, step: int, kind: str, named: Mapping[str, Any]) -> None:
