@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from omegaconf import OmegaConf, read_write
 
@@ -34,5 +35,6 @@ def set_output_dir(folder: str) -> None:
     from hydra.core.hydra_config import HydraConfig
 
     if HydraConfig.initialized():
-        with read_write(HydraConfig.get()) as answers:  # type: ignore[arg-type]
+        answers: Any = HydraConfig.get()
+        with read_write(answers):
             answers.runtime.output_dir = answers.run.dir = folder

@@ -42,4 +42,5 @@ def override(instance: Any, methods: dict[str, Any], below: type | None = None) 
 
     namespace = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__reduce_ex__": reduce_as_own_class}
     bases = (current, below) if below else (current,)
-    instance.__class__ = type(current)(own.__name__, bases, {**namespace, "_unshimmed": own, **methods})
+    metaclass: Any = type(current)
+    instance.__class__ = metaclass(own.__name__, bases, {**namespace, "_unshimmed": own, **methods})
