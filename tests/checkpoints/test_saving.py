@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -93,6 +94,15 @@ def test_file_system_without_symbolic_links_gets_hard_ones(tmp_path, monkeypatch
     folder = RunFolder(fit(tmp_path, every=2, monitor="val/loss").folder)
     assert folder.last.samefile(folder.final) and not folder.last.is_symlink()
     assert not list(folder.checkpoints.glob(".*"))
+
+
+def test_copies_of_best_and_last_are_kept_when_they_are_all_that_was_moved(tmp_path):
+    options = {"trainer": TRAINER | {"max_epochs": 4}, "checkpoint": {"monitor": "distance", "keep": 1}}
+    unpause.fit(Valley, Data, run_dir=tmp_path / "run", **options)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("step-*", "final.ckpt"))
+    shutil.copy(tmp_path / "run/checkpoints/step-00000016.ckpt", tmp_path / "copy/checkpoints/last.ckpt")
+    unpause.fit(Valley, Data, run_dir=tmp_path / "copy", **options)
+    assert steps(tmp_path / "copy") == [8, 16] and torch.load(RunFolder(tmp_path / "copy").best)["global_step"] == 8
 
 
 def damage(path, how):

@@ -139,6 +139,48 @@ def test_changed_patience_wins_over_the_saved_one(tmp_path):
     assert fit(tmp_path, Tunable, callbacks=stopping(3), trainer={"max_epochs": 9}, allow_change=True).step == 16
 
 
+class Stepped(Ramp):
+    def __init__(self, milestone=99, push=1.0):
+        super().__init__()
+        self.milestone, self.push = milestone, push
+
+    def on_fit_start(self):
+        self.force = torch.tensor(self.push)
+
+    def training_step(self, batch, batch_idx):
+        return -self.weight.sum() * self.force
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 1.0)
+        return [optimizer], [lr_scheduler.MultiStepLR(optimizer, [self.milestone], 0.5)]
+
+
+@pytest.mark.parametrize(("change", "weight"), [({"milestone": 1}, 4 + 4 * 0.5), ({"push": 2.0}, 3 + 5 * 2)], ids=str)
+def test_changed_milestone_or_value_of_a_start_hook_takes_effect(tmp_path, change, weight):
+    fit(tmp_path, Stepped, pause_at=3)
+    assert fit(tmp_path, lambda: Stepped(**change), allow_change=True).model.weight.item() == weight
+
+
+def test_formula_that_reads_the_limit_follows_an_extension_at_once(tmp_path):
+    class Falling(Ramp):
+        def configure_optimizers(self):
+            optimizer, epochs = torch.optim.SGD(self.parameters(), 1.0), self.trainer.max_epochs
+            return [optimizer], [lr_scheduler.LambdaLR(optimizer, lambda epoch: 1 - epoch / epochs)]
+
+    fit(tmp_path, Falling, trainer={"max_epochs": 1})
+    assert fit(tmp_path, Falling).model.weight.item() == 4 + 4 * 0.5
+
+
+def test_setting_changed_on_a_live_model_between_calls_is_noticed(tmp_path):
+    model = Model()
+    fit(tmp_path, model, pause_at=3)
+    model.hparams.lr = 0.002
+    with pytest.raises(unpause.Refused, match=r"model\.lr: 0\.01 -> 0\.002"):
+        fit(tmp_path, model)
+    fit(tmp_path, Model(lr=0.002), allow_change=True)
+    assert last_group(tmp_path)["initial_lr"] == 0.002
+
+
 def test_diverged_run_is_refused_until_something_changes(tmp_path):
     class Exploding(Model):
         def training_step(self, batch, batch_idx):

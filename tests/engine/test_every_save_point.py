@@ -1,6 +1,7 @@
 """Every way of using the Trainer resumes exactly from each of its save points."""
 
 import collections
+import copy
 import functools
 
 import lightning.pytorch
@@ -200,6 +201,58 @@ def test_optimizer_replaced_at_the_start_of_an_epoch(tmp_path):
                 del self.configure_optimizers
 
     assert_exact_from_every_save_point(tmp_path, Switching, Data, trainer={"max_epochs": 3, "limit_train_batches": 2})
+
+
+class Warming(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.05)
+        self.count = 0
+
+    def step(self, closure):
+        self.count += 1
+        self.param_groups[0]["lr"] = self.count / 100
+        return super().step(closure)
+
+
+class Unusual(Model):
+    """State in its optimizer, its gradients, the Trainer and a submodule that a hook makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.net.append(nn.LazyLinear(1))
+        self.save_hyperparameters({"layer": nn.utils.spectral_norm(nn.Linear(1, 1))})
+        self.hparams.layer(torch.ones(1))
+
+    def setup(self, stage):
+        self.store = torch.ones(1)
+
+    def teardown(self, stage):
+        self.store = None
+
+    def on_train_start(self):
+        self.teacher = copy.deepcopy(self.net[0])
+
+    def on_train_epoch_start(self):
+        self.trainer.limit_train_batches = 2 + self.current_epoch
+        self.trainer.val_check_batch = 2
+
+    def training_step(self, batch, batch_idx):
+        self.log("stale", sum(one.grad.norm() for one in self.parameters() if one.grad is not None) + self.store)
+        return self.loss(batch) + self.teacher(batch[1]).mean()
+
+    def on_before_optimizer_step(self, optimizer):
+        nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+
+    def test_step(self, batch, batch_idx):
+        self.log("test/loss", self.loss(batch) + self.store, batch_size=3)
+
+    def configure_optimizers(self):
+        return Warming(self.net[3:].parameters())
+
+
+def test_state_in_unusual_places(tmp_path):
+    trainer = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
+    assert_exact_from_every_save_point(tmp_path, Unusual, Data, trainer=trainer, stages=["fit", "test"])
 
 
 class Restless(Model):

@@ -1,4 +1,6 @@
 import os
+import pickle
+import shutil
 import signal
 import sys
 import threading
@@ -21,16 +23,17 @@ class Late(Ramp):
 
     def __init__(self):
         super().__init__()
-        self.count = 0
+        self.count, self.boost = 0, 1
 
     def setup(self, stage):
         self.extra = getattr(self, "extra", None) or torch.nn.Linear(1, 1)
 
     def training_step(self, batch, batch_idx):
         self.count += 1
+        self.boost = 2 if self.count == 2 else self.boost
         if self.count == Late.pause_at:
             os.kill(os.getpid(), signal.SIGINT)
-        return super().training_step(batch, batch_idx) * self.count + self.extra(torch.rand(1)).sum()
+        return super().training_step(batch, batch_idx) * self.count * self.boost + self.extra(torch.rand(1)).sum()
 
 
 def test_factories_and_nodes_train_as_the_command_does(lab):
@@ -52,7 +55,10 @@ def test_same_live_model_again_and_again_as_in_a_notebook(tmp_path, monkeypatch)
         with pytest.raises(SystemExit) as raised:
             unpause.fit(model, data, run_dir=tmp_path / "run", trainer=TRAINER)
         assert isinstance(raised.value, unpause.Paused) and raised.value.code == 75
+    shutil.copytree(tmp_path / "run", tmp_path / "elsewhere")
     assert unpause.fit(model, data, run_dir=tmp_path / "run", trainer=TRAINER).model is model
+    unpause.fit(Late, Data, run_dir=tmp_path / "elsewhere", trainer=TRAINER)
+    assert_same_run(straight.folder, tmp_path / "elsewhere")
     assert_same_run(straight.folder, tmp_path / "run")
     assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
     assert ((sys.stdout, sys.stderr), sys.path) == (streams, path)
@@ -101,6 +107,7 @@ def test_code_without_a_file_is_named_as_not_checked(tmp_path, monkeypatch, caps
         ({"checkpoint": {"evry": 5}}, "Did you mean checkpoint.every?"),
         ({"trainer": {"max_epoch": 5}}, "Did you mean trainer.max_epochs?"),
         ({"data": torch.utils.data.DataLoader([1])}, "must be a LightningDataModule"),
+        ({"callbacks": [pl.callbacks.LearningRateFinder]}, "trial steps"),
         ({"post_init": "absent"}, "no submodule"),
     ],
 )
@@ -108,6 +115,14 @@ def test_bad_keywords_are_refused(tmp_path, options, message):
     with pytest.raises(unpause.Refused, match=message):
         unpause.fit(Model, **{"data": Data, "run_dir": tmp_path / "run"} | options)
     assert not (tmp_path / "run").exists()
+
+
+def test_datamodule_can_be_sent_to_a_spawned_worker_during_training(tmp_path):
+    class Sending(Ramp):
+        def on_train_epoch_end(self):
+            self.log("seen", float(pickle.loads(pickle.dumps(self.trainer.datamodule)).trainer.global_step))
+
+    assert unpause.fit(Sending, Data, run_dir=tmp_path, trainer=TRAINER).metrics["seen"] == 8
 
 
 def test_post_init_and_torch_settings_apply(tmp_path):

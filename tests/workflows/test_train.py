@@ -111,6 +111,7 @@ def test_refusals_change_nothing_stored(lab):
         ("model.width=4 --allow-change", "init.from=run"),
         ("seed=1 --allow-change", "init.from=run"),
         ("trainer.max_epochs=1 --allow-change", "already past"),
+        ("seed=1 trainer.max_epochs=4", "seed: 23 -> 1"),
         ("trainer.accumulate_grad_batches=2", "the global batch: 4 -> 8"),
         ("trainer.val_check_interval=50 --fresh", "val_check_interval"),
     ]:
@@ -186,6 +187,9 @@ def test_older_checkpoint_forks_once(lab):
     (fork,) = lab.folder.glob("run-from-6-*")
     lab.assert_same("run", fork)
     assert contents(lab.folder / "run") == before
+    assert "holds another run" in lab.run(
+        "train", "-r", "run/checkpoints/step-00000004.ckpt", "--run-dir", fork, expect=2
+    )
 
 
 def test_finished_stages_are_not_repeated(lab):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ctypes
+import io
 import mmap
 import sys
 from collections import OrderedDict
@@ -168,7 +169,12 @@ def _copy_structure(value: Any, pairs: list[tuple[torch.Tensor, torch.Tensor]], 
         return pairs[-1][1]
     if isinstance(value, torch.Tensor) and not value.is_leaf:
         value = value.detach()
-    return copy.deepcopy(value, memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except RuntimeError:  # it holds a computed tensor, as a layer under spectral_norm does
+        stored = io.BytesIO()
+        torch.save(value, stored)
+        return torch.load(io.BytesIO(stored.getvalue()), map_location="cpu", weights_only=False)
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

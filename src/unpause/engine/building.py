@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ _STAGE_HOOKS = {
     "validate": ("validation_step", "val_dataloader"),
     "test": ("test_step", "test_dataloader"),
 }
+_SEEN_BY_WORKERS = ("current_epoch", "global_step", "global_rank", "local_rank", "world_size", "training", "testing")
 _DEVICE_KEYS = ("accelerator", "devices", "num_nodes", "strategy", "plugins", "precision")
 
 
@@ -96,6 +98,11 @@ def build_objects(config: Config, builder: Builder) -> tuple[Objects, Builder]:
     for name, node in config.callbacks.items():
         callbacks[name] = build_seeded(node, f"callbacks.{name}", config.seed, builder)
         _require(callbacks[name], "Callback", f"callbacks.{name}", builder)
+        if derives_from(callbacks[name], "LearningRateFinder", "BatchSizeFinder"):
+            raise Refused(
+                f"{builder.where(f'callbacks.{name}')}: callbacks.{name} trains trial steps, which a run would take for"
+                " its own. Find the value once with Lightning's Tuner, and put it in the config."
+            )
     if config.post_init is not None:
         _call_everywhere(lightning_module, config.post_init, config.seed)
     if config.lr is not None:
@@ -151,7 +158,10 @@ def build_trainer(
     else:
         settings["enable_checkpointing"] = False
     settings.setdefault("enable_model_summary", False)
-    return _trainer(settings, builder, callbacks=callbacks, logger=loggers, default_root_dir=root)
+    trainer = _trainer(settings, builder, callbacks=callbacks, logger=loggers, default_root_dir=root)
+    # A spawned worker is sent the datamodule if one of its methods collates, and with it the Trainer that it holds.
+    trainer.__reduce_ex__ = lambda _: (SimpleNamespace, (), {name: getattr(trainer, name) for name in _SEEN_BY_WORKERS})
+    return trainer
 
 
 def _trainer(settings: Mapping[str, Any], builder: Builder, **built: Any) -> Any:

@@ -4,16 +4,21 @@ Each checkpoint records what its launch built, before anything was trained or lo
 differently is the effect of the change.
 """
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, MultiplicativeLR, ReduceLROnPlateau
 
+from unpause.bridge.internals.saving import inner_schedulers
+from unpause.data.digests import digest
 from unpause.engine.parts import checksum, is_whole
 from unpause.runs.plan import without_effect
+from unpause.state.parts import NotPlain
 from unpause.terminal import name_some
 
 _SAMPLE = 1024
@@ -31,7 +36,11 @@ def describe_weights(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def describe_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
-    return {callback.state_key: _settings(callback.state_dict()) for callback in callbacks}
+    described = {}
+    for callback in callbacks:
+        with contextlib.suppress(Exception):  # many have no state to give before their start hooks
+            described[callback.state_key] = _settings(callback.state_dict())
+    return described
 
 
 def describe_optimizers(trainer: Any) -> list[dict[str, Any]]:
@@ -43,6 +52,11 @@ def describe_optimizers(trainer: Any) -> list[dict[str, Any]]:
         }
         for optimizer in trainer.optimizers
     ]
+
+
+def describe_attributes(saved: dict[str, dict[str, Any]]) -> dict[tuple[str, str], Any]:
+    """A hash of each entry of a capture of plain attributes."""
+    return {(name, key): digest(entry) for name, entries in saved.items() for key, entry in entries.items()}
 
 
 def scheduler_steps(trainer: Any) -> list[list[int | None]]:
@@ -77,8 +91,13 @@ class Changes:
         if refrozen and config_changed:
             raise without_effect(f"The optimizer's parameters are fixed ({name_some(refrozen)})", self._folder)
 
-    def edit_checkpoint(self, checkpoint: dict[str, Any], model: torch.nn.Module, config_changed: bool) -> None:
-        """A buffer that training never touched, such as a noise schedule, takes its new value."""
+    def edit_checkpoint(
+        self, checkpoint: dict[str, Any], model: torch.nn.Module, config_changed: bool, seeded: bool
+    ) -> None:
+        """A buffer that training never touched, such as a noise schedule, takes its new value.
+
+        Other weights tell something only if the model was `seeded`.
+        """
         stored, built = checkpoint.get("state_dict", {}), dict(model.named_buffers())
         overridden = []
         for name, (_, _, sample) in self._now["weights"].items():
@@ -88,14 +107,30 @@ class Changes:
                     stored[name] = built[name].clone()
                 else:
                     overridden.append(name)
-        if overridden:
+        if overridden and seeded:
             raise without_effect(f"The checkpoint replaces the new values of {name_some(overridden)}", self._folder)
         for key, state in checkpoint.get("callbacks", {}).items():
-            state.update(_changed(self._before["callbacks"].get(key, {}), self._now["callbacks"].get(key, {})))
+            if new := _changed(self._before["callbacks"].get(key, {}), self._now["callbacks"].get(key, {})):
+                state.update(new)
 
-    def replay_schedules(self, trainer: Any, steps: Sequence[Sequence[int | None]]) -> bool:
+    def edit_attributes(self, saved: dict[str, Any], started: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """What the start hooks now set to another value keeps that value, unless training has moved it on since.
+
+        Returns the attributes to restore, and a caveat for each of the two kinds.
+        """
+        before, now, stored = self._before.get("started", {}), self._now["started"], describe_attributes(saved)
+        edited = {name: dict(entries) for name, entries in saved.items()}
+        new = [entry for entry in now if now[entry] not in (before.get(entry), stored.get(entry))]
+        taken = [entry for entry in new if before.get(entry) == stored.get(entry)]
+        for name, key in taken:
+            edited.setdefault(name, {})[key] = started[name][key]
+        outcomes = {"is set anew by a start hook": taken, "keeps its trained value": [e for e in new if e not in taken]}
+        return edited, [f"{name_some(list(map('.'.join, some)))} {how}" for how, some in outcomes.items() if some]
+
+    def replay_schedules(self, trainer: Any, steps: Sequence[Sequence[int | None]], formulas_changed: bool) -> bool:
         """Steps the new schedulers up to where the old ones stood. Call it before any state is loaded into them.
 
+        A schedule that is a function shows no change in its state, so the caller says if it may have one.
         Returns whether any optimizer has other settings.
         """
         before, now = self._before["optimizers"], self._now["optimizers"]
@@ -105,7 +140,8 @@ class Changes:
             if len(before[index]["groups"]) != len(now[index]["groups"]):
                 raise without_effect("The saved state belongs to other parameter groups", self._folder)
             schedulers = _schedulers(trainer, optimizer)
-            if before[index] != now[index] and schedulers and all(map(_is_replayable, schedulers)):
+            differs = before[index] != now[index] or (formulas_changed and any(map(_has_formula, schedulers)))
+            if differs and schedulers and all(map(_is_replayable, schedulers)):
                 for scheduler, count in zip(schedulers, steps[index], strict=True):
                     self._advance(scheduler, count or 0)
                 groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
@@ -116,7 +152,7 @@ class Changes:
         """After the checkpoint has been loaded for the last time."""
         pairs = zip(trainer.optimizers, self._before["optimizers"], self._now["optimizers"], strict=True)
         for index, (optimizer, before, now) in enumerate(pairs):
-            if before == now:
+            if before == now and index not in self._replayed:
                 continue
             for number, group in enumerate(optimizer.param_groups):
                 like = number if number < len(now["groups"]) else 0  # a group that a hook added follows the first
@@ -163,18 +199,30 @@ def _changed(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in now.items() if key in before and before[key] != value}
 
 
+def _has_formula(scheduler: Any) -> bool:
+    return isinstance(scheduler, LambdaLR | MultiplicativeLR) or any(map(_has_formula, inner_schedulers(scheduler)))
+
+
 def _settings(state: dict[str, Any]) -> dict[str, Any]:
-    """The entries made of numbers and text. A rate may be a tensor."""
-    state = {key: float(value) if key in _RATES and value is not None else value for key, value in state.items()}
-    return {key: copy.deepcopy(value) for key, value in state.items() if key != "params" and _is_plain(value)}
+    """The entries made of numbers and text."""
+    settings = {}
+    for key, value in state.items():
+        with contextlib.suppress(NotPlain):
+            if key != "params":
+                settings[key] = _plain(value.item() if key in _RATES and isinstance(value, torch.Tensor) else value)
+    return settings
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) is dict:
-        return all(map(_is_plain, value.items()))
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
-    return type(value) in (bool, int, float, str, type(None))
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if type(value) in (bool, int, float, str, type(None)):
+        return value
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    raise NotPlain(type(value).__name__)
 
 
 def _sample(tensor: torch.Tensor) -> Any:

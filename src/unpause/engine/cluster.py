@@ -2,11 +2,10 @@
 
 import atexit
 import contextlib
-import ctypes
+import functools
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,9 +18,7 @@ from unpause.bridge.internals import strategies
 from unpause.bridge.namespace import derives_from
 from unpause.bridge.ranks import Ranks, current_ranks
 from unpause.errors import EXIT_FAILED, EXIT_PAUSED, Refused
-from unpause.runs.signals import exit_now
-
-_PR_SET_PDEATHSIG = 1
+from unpause.runs.signals import end_with_parent, exit_now
 
 
 class Cluster:
@@ -83,9 +80,7 @@ class Cluster:
             WORLD_SIZE=str(self._devices * self._nodes),
             LOCAL_RANK="0",  # tells Lightning that the ranks are there
         )
-        # A rank must not outlive this process, however it dies.
-        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-        bind = (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None
+        bind = functools.partial(end_with_parent, os.getpid()) if os.name == "posix" else None
         for local_rank in range(1, self._devices):
             environment = {**os.environ, "LOCAL_RANK": str(local_rank)}
             self._children.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, preexec_fn=bind))

@@ -30,6 +30,8 @@ class Job:
     started: float
     """The Unix time at which the launch began."""
     allow_change: bool = False
+    seeded: bool = True
+    """False for a model that the caller built, whose initial weights say nothing of its settings."""
     requeues: bool = False
     """Whether USR1 means that the scheduler is about to end the job."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from unpause.bridge.internals import saving, strategies
+from unpause.bridge.internals import loops, saving, strategies
 from unpause.bridge.namespace import NAMES
 from unpause.bridge.ranks import Ranks
 from unpause.state.parts import Caveat, Plain
@@ -65,24 +65,45 @@ class TrainerFields:
         "accumulate_grad_batches",
         "gradient_clip_val",
         "check_val_every_n_epoch",
+        "val_check_interval",
+        "val_check_batch",
+        "limit_train_batches",
         "limit_val_batches",
         "log_every_n_steps",
     )
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._baseline = {name: getattr(trainer, name) for name in self._NAMES}
+        self._at_load: dict[str, Any] = {}
+        """The changes that stood when the train loader was built, which fixed the epoch's length."""
+        self.take_baseline()
+        loops.on_train_loader_built(trainer, self.loader_built)
+
+    def take_baseline(self) -> None:
+        self._baseline = {name: getattr(self._trainer, name) for name in self._NAMES}
+
+    def loader_built(self) -> None:
+        self._baseline["val_check_batch"] = self._trainer.val_check_batch  # Lightning has just derived it
+        self._at_load = self._changed()
+
+    def prepare_loader(self, saved: Plain) -> None:
+        for name in "limit_train_batches", "val_check_interval", "check_val_every_n_epoch":
+            setattr(self._trainer, name, saved["at_load"].get(name, self._baseline[name]))
 
     def capture(self) -> Plain:
-        values = {name: getattr(self._trainer, name) for name in self._NAMES}
-        changed = {name: _primitive(value) for name, value in values.items() if value != self._baseline[name]}
-        return {"changed": changed, "syncs_buffers": strategies.buffer_sync_flag(self._trainer)}
+        flag = strategies.buffer_sync_flag(self._trainer)
+        return {"changed": self._changed(), "at_load": self._at_load, "syncs_buffers": flag}
 
     def restore(self, saved: Plain) -> list[Caveat]:
         for name, value in (self._baseline | saved["changed"]).items():
             setattr(self._trainer, name, value)
+        self._at_load = saved["at_load"]
         strategies.set_buffer_sync_flag(self._trainer, saved["syncs_buffers"])
         return []
+
+    def _changed(self) -> dict[str, Any]:
+        values = {name: getattr(self._trainer, name) for name in self._NAMES}
+        return {name: _primitive(value) for name, value in values.items() if value != self._baseline[name]}
 
 
 class Tensors:
@@ -93,8 +114,8 @@ class Tensors:
 
     key = "tensors"
 
-    def __init__(self, trainer: Any, ranks: Ranks) -> None:
-        self._trainer, self._ranks = trainer, ranks
+    def __init__(self, trainer: Any, ranks: Ranks, limit_bytes: int) -> None:
+        self._trainer, self._ranks, self._limit_bytes = trainer, ranks, limit_bytes
         self._model = trainer.lightning_module
         self._baseline = {
             name: checksum(buffer)
@@ -114,7 +135,7 @@ class Tensors:
                 elif persistent and self._ranks.size > 1 and buffer is not None and buffer.nbytes <= limit:
                     stored[name] = buffer
         lost = []
-        for name, parameter in self._model.named_parameters() if self._keeps_gradients() else ():
+        for name, parameter in self._lasting_gradients():
             if is_whole(parameter.grad):
                 loose[f"gradient.{name}"] = parameter.grad
             else:
@@ -156,9 +177,26 @@ class Tensors:
             for name, found in saving.all_buffers(module).items()
         }
 
-    def _keeps_gradients(self) -> bool:
-        zeroing = type(self._model).optimizer_zero_grad
-        return not self._model.automatic_optimization or not zeroing.__module__.startswith(NAMES)
+    def _lasting_gradients(self) -> list[tuple[str, nn.Parameter]]:
+        """The parameters whose gradients a later step can see."""
+        named = list(self._model.named_parameters())
+        zeroed = type(self._model).optimizer_zero_grad.__module__.startswith(NAMES)
+        if not (self._model.automatic_optimization and zeroed):
+            return named
+        owned = {
+            id(one)
+            for optimizer in self._trainer.optimizers
+            for group in optimizer.param_groups
+            for one in group["params"]
+        }
+        present = [(name, one, one.grad) for name, one in named if one.grad is not None and is_whole(one.grad)]
+        # Lightning zeroes the optimizer's own only after the next training_step, which rarely looks at them.
+        is_small = sum(grad.numel() * grad.element_size() for *_, grad in present) <= self._limit_bytes
+        return [
+            (name, one)
+            for name, one, grad in present
+            if id(one) not in owned or (is_small and not grad.is_sparse and grad.isfinite().all())
+        ]
 
 
 def put_buffer(owner: nn.Module, name: str, value: torch.Tensor | None, device: torch.device) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 
 from unpause.bridge.internals import loops, saving
 from unpause.engine import optimizers
-from unpause.engine.changes import Changes
+from unpause.engine.changes import Changes, describe_attributes
 from unpause.engine.cluster import data_parallel
 from unpause.engine.job import Job
 from unpause.engine.run_state import RunState
 from unpause.runs.plan import Resume, changed_config, without_effect
 from unpause.state.generators import seed_all
-from unpause.state.parts import Caveat
+from unpause.state.parts import Caveat, Plain
+from unpause.state.plain import same
 from unpause.terminal import name_some
 
 _COUNTED_IN_BATCHES = ("val_check_interval", "limit_train_batches")
@@ -30,8 +31,9 @@ class Resumption:
         self._caveats = list(self._plan.caveats)
         self._changes: Changes | None = None
         self._fresh_groups: list[int] = []
-        self._hooks_fired = False
+        self.hooks_fired = False
         self._model_changed = any(change.key.startswith("model.") for change in self._plan.changes)
+        self._objects_changed = any(one.key.startswith(("model.", "data.", "callbacks.")) for one in self._plan.changes)
         loops.continue_fit(trainer, own["mid_epoch"], self._restore)
 
     def built(self) -> None:
@@ -47,13 +49,17 @@ class Resumption:
 
     def loaded(self, checkpoint: dict[str, Any]) -> None:
         if self._changes is not None:
-            self._changes.edit_checkpoint(checkpoint, self._trainer.lightning_module, self._model_changed)
+            self._changes.edit_checkpoint(
+                checkpoint, self._trainer.lightning_module, self._model_changed, self._job.seeded
+            )
 
     def placed(self) -> None:
         self._fresh_groups = optimizers.group_counts(self._trainer)
-        retuned = self._changes and self._changes.replay_schedules(self._trainer, self._own["scheduler_steps"])
         extended = any(change.raises_limit for change in self._plan.changes)
-        if extended and (self._state.reads_limit or self._own["reads_limit"]):
+        follows_limit = extended and (self._state.reads_limit or self._own["reads_limit"])
+        steps, suspect = self._own["scheduler_steps"], follows_limit or bool(self._plan.caveats)
+        retuned = self._changes and self._changes.replay_schedules(self._trainer, steps, suspect)
+        if follows_limit:
             self._caveats.append("the model reads the limit, so the steps so far followed the old one")
         elif retuned:
             self._caveats.append("the optimizer has new settings")
@@ -61,10 +67,10 @@ class Resumption:
 
     def optimizers_fit(self) -> bool:
         """Those that a hook has put in are not there before it has fired again."""
-        if not self._hooks_fired and self._own["replacing_epochs"]:
+        if not self.hooks_fired and self._own["replacing_epochs"]:
             return False
         if self._own["optimizers"] != optimizers.kinds(self._trainer):
-            if self._hooks_fired:
+            if self.hooks_fired:
                 self._caveats.append("the optimizers or schedulers were replaced in mid-epoch, and start anew")
             return False
         optimizers.regroup(self._trainer, self._own["groups"])
@@ -75,11 +81,18 @@ class Resumption:
         trainer, state, own = self._trainer, self._state, self._own
         saved = state.saved_for_this_rank(own)
         self._convert_batch_counts()
+        state.fields.take_baseline()
+        state.fields.prepare_loader(saved["trainer"])
+        # Reopening the loaders puts attributes back to what they were then, over what on_fit_start has just set.
+        at_fit_start = state.attributes.capture() if self._changes else {}
         state.loaders.reopen(saved["data"])
+        reopened = state.attributes.capture() if self._changes else {}
+        state.fields.loader_built()
         self._follow_layout()
         with _muted(trainer.loggers):
             with optimizers.only_first_groups(trainer, self._fresh_groups):
                 start_training()
+            saved = self._with_new_start_values(saved, at_fit_start, reopened)
             for epoch in own["replacing_epochs"]:
                 loops.repeat_epoch_start_hooks(trainer, epoch)
             state.growth.replacing_epochs.update(own["replacing_epochs"])
@@ -90,13 +103,14 @@ class Resumption:
                 start_epoch()
 
         assert self._plan.checkpoint is not None
-        self._hooks_fired = True
+        self.hooks_fired = True
         checkpoint = saving.load_again(trainer, self._plan.checkpoint)
         optimizers.restore_precision(trainer, checkpoint.get("optimizer_states", []))
         del checkpoint
         if self._changes is not None:
             self._changes.apply_to_optimizers(trainer)
         caveats = self._caveats + state.restore(saved)
+        state.attributes.keep_watching(saved["attributes"])
         self._check_starting_values()
         if len(own["ranks"]) != self._job.ranks.size:
             seed_all(self._job.config.seed, "resume", own["step"], data_parallel(trainer)[0])
@@ -104,9 +118,23 @@ class Resumption:
         state.unrepeatable.update(own["unrepeatable"])
         self._ready(caveats)
 
+    def _with_new_start_values(self, saved: dict[str, Any], at_fit_start: Plain, reopened: Plain) -> dict[str, Any]:
+        if self._changes is None:
+            return saved
+        started = self._state.attributes.capture()
+        for name, entries in at_fit_start.items():
+            now, then = started.setdefault(name, {}), reopened.get(name, {})
+            now |= {key: entry for key, entry in entries.items() if same(now.get(key), then.get(key))}
+        self._state.initial["started"] = describe_attributes(started)
+        if not self._objects_changed:
+            return saved
+        attributes, caveats = self._changes.edit_attributes(saved["attributes"], started)
+        self._caveats += caveats
+        return {**saved, "attributes": attributes}
+
     def _check_starting_values(self) -> None:
         """An attribute that training has moved on comes back, whatever the config now starts it at."""
-        if any(change.key.startswith(("model.", "data.", "callbacks.")) for change in self._plan.changes):
+        if self._objects_changed:
             before, now = self._own["starting_values"], self._state.attributes.starting_values()
             if undone := [name for name in now if before.get(name, now[name]) != now[name]]:
                 raise without_effect(f"Training has already changed {name_some(undone)}", str(self._job.folder))
@@ -127,7 +155,12 @@ class Resumption:
         differing = [name for name in ("processes", "batch_size", "accumulation") if before[name] != now[name]]
         if len(self._own["ranks"]) != self._job.ranks.size and "processes" not in differing:
             self._caveats.append(f"{self._job.ranks.size} processes, and {len(self._own['ranks'])} before")
+        self._caveats += [f"changed {one}" for one in self._plan.changes if one.key.startswith("trainer.strategy")]
         if not differing:
+            if resized := [change for change in self._plan.changes if change.is_batch_size]:
+                if not self._job.allow_change:
+                    raise changed_config(str(self._job.folder), resized)
+                self._caveats += [f"changed {change}" for change in resized]
             return
         described = [f"{name.replace('_', ' ')} {before[name]} -> {now[name]}" for name in differing]
         old_batch, new_batch = ((one["batch_size"] or 1) * one["processes"] for one in (before, now))

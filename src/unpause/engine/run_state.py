@@ -42,29 +42,32 @@ class RunState:
         self.unrepeatable: set[str] = set()
         """Kernels that torch has warned about."""
         self.growth = optimizers.Growth(trainer)
+        self.fields = TrainerFields(trainer)
+        self._limit_bytes = int(job.config.state.limit_mb * 2**20)
         watch_limits(trainer, lambda: setattr(self, "reads_limit", True))
 
     def take_baseline(self) -> None:
         """Once a stage's setup() has run."""
-        trainer, settings = self._trainer, self._job.config.state
+        trainer = self._trainer
         roots = {"model": trainer.lightning_module, "data": trainer.datamodule}
         for callback in self.user_callbacks():
             name = self._callback_names.get(id(callback), type(callback).__name__)
             roots[f"callbacks.{name}" + "_" * (f"callbacks.{name}" in roots)] = callback
         roots = {name: root for name, root in roots.items() if root is not None}
-        self.attributes = Attributes(roots, int(settings.limit_mb * 2**20), settings.exclude)
-        self._fields = TrainerFields(trainer)
+        self.attributes = Attributes(roots, self._limit_bytes, self._job.config.state.exclude)
+        self.fields.take_baseline()
 
     def take_device_baseline(self) -> None:
         """Once the model is on its device."""
         trainer = self._trainer
         self.attributes.rebase_moved()
-        self._tensors = Tensors(trainer, self._job.ranks)
+        self._tensors = Tensors(trainer, self._job.ranks, self._limit_bytes)
         self.parts: list[StatePart] = [
             self.attributes,
             self._tensors,
             Modes(trainer.lightning_module),
-            self._fields,
+            self.fields,
+            optimizers.OptimizerFields(trainer, self._limit_bytes),
             LoggedValues(trainer),
             Generators(trainer.strategy.root_device),
         ]

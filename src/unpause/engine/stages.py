@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning.profilers import PassThroughProfiler
-
 from unpause.bridge.internals import loops, saving, shortcuts, steps, strategies
 from unpause.bridge.internals.foreign_resume import continue_foreign_fit
 from unpause.bridge.internals.loops import SavePoint
@@ -47,6 +45,8 @@ class Stages:
         steps.number_log_rows(trainer)
         loops.on_built(trainer, self._built, self._placed, self._running)
         loops.on_save_point(trainer, self.save_points.visit, watchdog.beat)
+        loops.before_fit_teardown(trainer, self._save_final)
+        saving.allow_other_keys(trainer, self._lacks_start_hooks)
         saving.on_load(trainer, self._loaded, lambda: not self._resumption or self._resumption.optimizers_fit())
 
     def run(self) -> str | None:
@@ -95,16 +95,19 @@ class Stages:
         else:
             if job.resume is not None and path is not None:
                 continue_foreign_fit(trainer, job.resume.step)
-            loops.after_train_start(trainer, lambda: self._ready(list(job.resume.caveats) if job.resume else []))
+            loops.after_train_start(trainer, self._started)
         self._call("fit", path)
         self._resumption = None
-        if self.save_points.paused_by is None:
-            self._begin()  # a run of no steps never trains
-            job.step = steps.completed_steps(trainer)
-            # The stage's profile is written by now, and a hook would start another that nothing ends.
-            with loops.replaced(trainer, "profiler", PassThroughProfiler()):
-                self.save_points.save_final()
-            saving.forget_weight_averages(trainer)
+        saving.forget_weight_averages(trainer)
+
+    def _started(self) -> None:
+        self._state.initial["started"] = changes.describe_attributes(self._state.attributes.capture())
+        self._ready(list(self._job.resume.caveats) if self._job.resume else [])
+
+    def _save_final(self) -> None:
+        self._begin()  # a run of no steps never trains
+        self._job.step = steps.completed_steps(self._trainer)
+        self.save_points.save_final()
 
     def _evaluate(self, stage: Stage) -> None:
         job = self._job
@@ -155,6 +158,9 @@ class Stages:
         if self._resumption is not None:
             self._resumption.loaded(checkpoint)
         fit_buffers(self._trainer.lightning_module, checkpoint.get("state_dict", {}))
+
+    def _lacks_start_hooks(self) -> bool:
+        return not self._resumption.hooks_fired if self._resumption else self._trainer.state.fn != "fit"
 
     def _placed(self) -> None:
         trainer, state = self._trainer, self._state

@@ -74,7 +74,7 @@ def _resumed(text: str, chosen: RunFolder | None, settings: Settings) -> Place:
     step = re.fullmatch(r"step-(\d+)\.ckpt", path.resolve().name)
     if step is None:
         raise Refused(f"{text} is not a save point, so no run continues from it. To start from it: init.from={text}")
-    if chosen is None and _continues_in_place(parent, int(step[1]), text):
+    if chosen in (None, parent) and _continues_in_place(parent, int(step[1]), text):
         return Place(parent)
     experiment = short_hash({key: value for key, value in settings.items() if key not in LIMITS})
     fork = parent.path.with_name(f"{parent.path.name}-from-{int(step[1])}-{experiment}")

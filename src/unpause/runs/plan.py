@@ -42,6 +42,8 @@ class Resume:
 @dataclass(frozen=True)
 class Done:
     edited: Sequence[str] = ()
+    unused: Sequence[Difference] = ()
+    """Other devices or accumulation, for which it is too late."""
 
 
 Plan = Start | Resume | Done
@@ -61,7 +63,8 @@ def plan(now: Settings, past: Past | None, folder: str, allow_change: bool = Fal
         return Start()  # it diverged before its first checkpoint
     limits = [change for change in changes if change.raises_limit]
     # A setting such as `total_steps: ${trainer.max_steps}` moves with the limit.
-    followers = [change for change in changes if change not in limits and change[1:] in [d[1:] for d in limits]]
+    settings = [change for change in changes if change.key.startswith(("model.", "data.", "callbacks.", "compat."))]
+    followers = [change for change in settings if change[1:] in [d[1:] for d in limits] and not change.is_batch_size]
     relaid = any(change.is_layout for change in changes)
     layout = [change for change in changes if change.is_layout or (relaid and change.is_batch_size)]
     others = [change for change in changes if change not in [*limits, *followers, *layout]]
@@ -80,7 +83,7 @@ def plan(now: Settings, past: Past | None, folder: str, allow_change: bool = Fal
         raise without_effect("No save point is left to train on from", folder)
     stages_done = before_fit if limits else past.stages_done
     if stages_done >= len(stages):
-        return Done(past.edited)
+        return Done(past.edited, layout)
     caveats = [f"{change.key} follows the limit" for change in followers]
     caveats += [f"changed {change}" for change in others if change.key != "stages"]
     if past.edited:

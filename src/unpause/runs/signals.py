@@ -1,6 +1,7 @@
 """Signals only set flags; the next save point acts on them. Loads without torch, so it is in place from the start."""
 
 import contextlib
+import ctypes
 import faulthandler
 import os
 import signal
@@ -12,6 +13,8 @@ from types import FrameType
 from typing import NoReturn
 
 EXIT_INTERRUPTED = 130
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _PAUSING = b"\r\x1b[KPausing at the next save point. Ctrl-C again exits at once.\n"
 
 
@@ -79,6 +82,14 @@ def exit_now(code: int = EXIT_INTERRUPTED) -> NoReturn:
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             stream.flush()
     os._exit(code)
+
+
+def end_with_parent(parent: int) -> None:
+    """Called in a new child. It covers a parent that is killed, on Linux."""
+    if _prctl is not None:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def _exit_on_second_interrupt() -> None:

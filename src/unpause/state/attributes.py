@@ -36,6 +36,7 @@ class Attributes:
         self._watches: dict[str, Watch] = {}
         self._groups: dict[str, tuple[list[str], int]] = {}
         self._always: set[str] = set()
+        self._restored: dict[str, list[str]] = {}
         model = roots.get("model")
         modules = dict(model.named_modules(prefix="model")) if isinstance(model, torch.nn.Module) else {}
         self._trained = {id(module) for module in modules.values()}
@@ -130,6 +131,12 @@ class Attributes:
     def restore(self, saved: Plain) -> list[Caveat]:
         return self._restore(saved, False, {})
 
+    def keep_watching(self, saved: Plain) -> None:
+        """Counts these as changed from now on. In an object that has trained before, they may equal the baseline."""
+        for name, entries in saved.items():
+            if isinstance(self._watches.get(name), Fields):
+                self._restored[name] = [key for key, entry in entries.items() if entry[0] == "value"]
+
     def visit(self, saved: Plain) -> list[Caveat]:
         """Goes back to an earlier state for a while, so it drops no value that could not be brought back."""
         return self._restore(saved, True, {})
@@ -155,7 +162,8 @@ class Attributes:
 
     def _changes(self) -> Iterator[tuple[str, str, Watch]]:
         for name, watch in self._watches.items():
-            for key in [WHOLE] if name in self._always else watch.changed():
+            keys = [WHOLE] if name in self._always else watch.changed()
+            for key in dict.fromkeys([*keys, *self._restored[name]]) if name in self._restored else keys:
                 if not self._is_excluded(entry_name(name, key)):
                     yield name, key, watch
 

@@ -16,7 +16,7 @@ from unpause.config.values import parse_seconds
 from unpause.errors import Refused
 from unpause.runs.signals import listening
 from unpause.state.generators import seed_all
-from unpause.workflows.describing import describe
+from unpause.workflows.describing import describe, note_trained
 from unpause.workflows.summary import last_metrics
 from unpause.workflows.train import train
 
@@ -76,7 +76,10 @@ def fit(
             pause_after=None if pause_after is None else _seconds(pause_after),
             command=tuple(sys.argv),
         )
-        outcome = train(request, wishes, started, live)
+        try:
+            outcome = train(request, wishes, started, live, seeded=live["model"] is not model or is_node(model))
+        finally:
+            note_trained()
     record = outcome.folder.read_record()
     return Run(outcome.folder.path, "finished", record.step, last_metrics(outcome.folder), outcome.model)
 

@@ -6,6 +6,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from unpause.bridge.targets import is_node
@@ -14,8 +15,23 @@ _PRIMITIVES = (bool, int, float, str, type(None))
 _MOST_ITEMS = 1000
 _NOT_SETTINGS = ("dirpath", "save_dir")
 
-# Training changes attributes, and a notebook hands in the same object again.
-_first_seen: dict[int, dict[str, Any]] = {}
+
+@dataclass
+class _Known:
+    """A notebook hands in the same object again. What training did to it is no new setting; what the user did is."""
+
+    owner: weakref.ref[Any]
+    settings: dict[str, Any]
+    as_left: dict[str, Any]
+
+
+_known: dict[int, _Known] = {}
+
+
+def note_trained() -> None:
+    for known in list(_known.values()):
+        if (owner := known.owner()) is not None:
+            known.as_left = _settings(owner)
 
 
 def describe(value: Any, depth: int = 0) -> Any:
@@ -39,18 +55,33 @@ def describe(value: Any, depth: int = 0) -> Any:
 
 
 def _describe_object(value: Any, depth: int) -> dict[str, Any]:
+    settings = _settings(value, depth)
+    if (known := _known.get(id(value))) is not None:
+        known.settings |= {name: now for name, now in settings.items() if known.as_left.get(name) != now}
+        settings = known.settings
+    else:
+        with contextlib.suppress(TypeError):  # it allows no weak reference
+            key = id(value)
+            _known[key] = _Known(weakref.ref(value, lambda _: _known.pop(key, None)), settings, dict(settings))
+    return {"_target_": _path(type(value)), **settings}
+
+
+def _settings(value: Any, depth: int = 0) -> dict[str, Any]:
     """Its hyperparameters, and each argument of its constructor that it keeps under the same name."""
-    kept = _first_seen.get(id(value))
-    if kept is None:
-        kept = {}
-        with contextlib.suppress(TypeError, ValueError):  # it has no signature, or no attributes
-            names = inspect.signature(type(value)).parameters.keys() & vars(value).keys() - set(_NOT_SETTINGS)
-            kept = {name: vars(value)[name] for name in sorted(names) if type(vars(value)[name]) in _PRIMITIVES}
-            weakref.finalize(value, _first_seen.pop, id(value), None)
-            _first_seen[id(value)] = kept
-    hyperparameters = getattr(value, "hparams_initial", None)
-    settings = describe(hyperparameters, depth + 1) if isinstance(hyperparameters, Mapping | argparse.Namespace) else {}
-    return {"_target_": _path(type(value)), **kept, **settings}
+    kept = {}
+    with contextlib.suppress(TypeError, ValueError):  # it has no signature, or no attributes
+        names = inspect.signature(type(value)).parameters.keys() & vars(value).keys() - set(_NOT_SETTINGS)
+        kept = {name: vars(value)[name] for name in sorted(names) if _is_setting(vars(value)[name])}
+    hyperparameters = getattr(value, "hparams", None)
+    if isinstance(hyperparameters, argparse.Namespace | Mapping):
+        return describe(hyperparameters, depth + 1) | describe(kept, depth + 1)
+    return describe(kept, depth + 1)
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return len(value) <= _MOST_ITEMS and all(map(_is_setting, value.values() if type(value) is dict else value))
+    return type(value) in _PRIMITIVES or isinstance(value, os.PathLike)
 
 
 def _path(kind: Any) -> str:

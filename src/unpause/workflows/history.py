@@ -8,9 +8,10 @@ from typing import Any
 
 from unpause import terminal
 from unpause.checkpoints import files
+from unpause.checkpoints.retention import duplicate
 from unpause.config.load import check_config
 from unpause.errors import Refused
-from unpause.runs.files import remove
+from unpause.runs.files import partial_path, remove
 from unpause.runs.folder import RunFolder
 from unpause.runs.identity import Settings, result_settings
 from unpause.runs.plan import Past
@@ -53,10 +54,10 @@ class History:
 
 
 def read_history(folder: RunFolder, stages: Sequence[str]) -> History:
-    """Changes nothing but a lone last.ckpt. Refuses a folder that has lost all of its checkpoints."""
+    """Removes and overwrites nothing. Refuses a folder that has lost all of its checkpoints."""
     history = History(folder, _read_record(folder))
     record = history.record
-    _adopt_lone_copy(folder)
+    _adopt_copies(folder)
     problems: list[str] = []
 
     def read(path: Path) -> tuple[bool, Own | None]:
@@ -120,12 +121,17 @@ def _read_record(folder: RunFolder) -> RunRecord:
         return RunRecord()
 
 
-def _adopt_lone_copy(folder: RunFolder) -> None:
-    """People move a run to another machine by copying last.ckpt and leaving the other checkpoints behind."""
-    if folder.last.exists() and not folder.last.is_symlink() and not folder.step_checkpoints():
+def _adopt_copies(folder: RunFolder) -> None:
+    """People move a run by copying last.ckpt and best.ckpt alone. Links are about to replace those files."""
+    had_steps = bool(folder.step_checkpoints())
+    for link in folder.last, folder.best:
         with contextlib.suppress(files.Damaged):
-            if (own := files.read_own(folder.last)) is not None and not folder.final.exists():
-                folder.last.rename(folder.final if own["final"] else folder.step_checkpoint(own["step"]))
+            if link.exists() and not link.is_symlink() and (own := files.read_own(link)) is not None:
+                name = folder.final if own["final"] else folder.step_checkpoint(own["step"])
+                # Beside save points, a final one without its name is left over from before an extension.
+                if not name.exists() and not (own["final"] and had_steps):
+                    duplicate(link, partial_path(name))
+                    partial_path(name).rename(name)
 
 
 def _check_foreign(path: Path) -> None:

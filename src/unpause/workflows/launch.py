@@ -163,7 +163,9 @@ def load_finished(recipe: Config, builder: Builder, folder: RunFolder) -> Any:
     """The model of a run that finished in an earlier launch."""
     objects, builder = building.build_objects(recipe, builder)
     if folder.final.exists():
-        trainer = building.build_trainer(recipe, builder, [], [], folder.path, on_gpu=False)
+        trainer = building.build_trainer(
+            recipe, builder, [], [MetricsLogger(folder, lambda _: None)], folder.path, on_gpu=False
+        )
         compat.adapt(objects.model, objects.data, trainer, recipe)
         load_trained(trainer, objects, recipe, folder.final)
     return objects.model

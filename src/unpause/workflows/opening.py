@@ -31,7 +31,8 @@ from unpause.workflows.history import History, read_history
 class Opening:
     """Until `settle`, `undo` can put everything back, so a refusal that needs the built model changes nothing."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, launches: bool = True) -> None:
+        """Without `launches` it only prepares the folder for a job that comes later."""
         self._request = request
         config = request.loaded.config
         self._place = locate(request.destination, request.loaded.stem, chosen_settings(config))
@@ -51,7 +52,8 @@ class Opening:
                 return
             if isinstance(self.plan, Start) and self._place.unnamed:
                 self._mention_neighbour(settings)
-            self._record_launch(history.record)
+            if launches:
+                self._record_launch(history.record)
         except OSError as error:
             self.undo()
             raise Refused(
@@ -79,13 +81,33 @@ class Opening:
             remove(folder.final)
             remove(folder.crash)
         journal.open_rows(history.metrics_bytes(stages_done, loaded.config.stages))
+        self._store_config()
+        self._tidy(history.own)
+        step = journal.launch.first_step
+        earlier = [entry for entry in journal.record.earlier_configs if entry["step"] < step]
+        if journal.launch.changes and history.own is not None:
+            earlier.append({"step": step, "yaml": dump_yaml(history.own["config"])})
+        journal.update(config=loaded.config.plain(), earlier_configs=earlier, stages_done=stages_done, step=step)
+
+    def leave_for_later(self) -> None:
+        """Stores the config, for `train -r` to read, and lets go of the folder. `undo` still puts everything back."""
+        folder = self.folder
+        for path in folder.config, folder.resolved, folder.record:
+            if path.exists():
+                self._undoing.callback(path.write_bytes, path.read_bytes())
+            else:
+                self._undoing.callback(remove, path)
+        self._store_config()
+        assert self._hold is not None
+        self._hold.release()
+
+    def _store_config(self) -> None:
+        folder, loaded = self.folder, self._request.loaded
         resolved = dump_yaml(loaded.config.plain())
         # `-r` alone reads the native form, which must not replace the user's own.
         if not (folder.config.exists() and folder.resolved.exists() and folder.resolved.read_text("utf-8") == resolved):
             write_text(folder.config, dump_yaml(loaded.written))
             write_text(folder.resolved, resolved)
-        self._tidy(history.own)
-        journal.update(config=loaded.config.plain(), stages_done=stages_done, step=journal.launch.first_step)
 
     def _take_folder(self) -> None:
         folder = self.folder
@@ -103,8 +125,16 @@ class Opening:
                 self._undoing.callback(shutil.rmtree, inner)
             if not os.access(inner, os.W_OK):
                 raise PermissionError(13, "Permission denied", str(inner))
-        if self._place.fork_of is not None and not folder.step_checkpoints():
-            self._copy_parent(self._place.fork_of)
+        if self._place.fork_of is not None:
+            self._fork(self._place.fork_of)
+
+    def _fork(self, checkpoint: Path) -> None:
+        folder = self.folder
+        if not folder.step_checkpoints():
+            self._copy_parent(checkpoint)
+        # Only the run's name and the file's count, so that the two runs can move together.
+        elif Path(folder.read_record().forked_from or "").parts[-3:] != checkpoint.parts[-3:]:
+            raise Refused(f"{folder} holds another run, so it cannot take this fork. Choose a new folder, or none.")
 
     def _hold_folder(self) -> None:
         path = self.folder.path
@@ -137,6 +167,9 @@ class Opening:
             raise Refused(f"{parent} has no {checkpoint.name}. The steps that it has: {kept}.")
         files.check(checkpoint)
         own = files.read_own(checkpoint)
+        if not folder.record.exists():  # from here on a kill leaves a run, and the same command completes it
+            self._undoing.callback(remove, folder.record)
+            RunRecord(status="paused", forked_from=str(checkpoint)).write(folder.record)
         if parent.metrics.exists():
             shutil.copyfile(parent.metrics, folder.metrics)
         # The checkpoint to continue from comes last: its name is the commit.
@@ -217,7 +250,7 @@ def _is_run(folder: RunFolder) -> bool:
 def _refuse_other_peoples_files(folder: RunFolder) -> None:
     if folder.path.exists() and not folder.path.is_dir():
         raise Refused(f"{folder} is a file, and a run needs a folder. Choose another with --run-dir.")
-    ours = folder.config, folder.last, folder.best, folder.final
+    ours = folder.config, folder.metrics, folder.last, folder.best, folder.final
     if not _is_run(folder) and (taken := next((path for path in ours if path.exists()), None)):
         raise Refused(
             f"{folder} is not a run of unpause, and its {taken.relative_to(folder.path)} would be overwritten."

@@ -1,7 +1,6 @@
 """Trains in child processes, which never outlive this one. Loads without torch."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import signal
@@ -11,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from unpause.runs.signals import end_with_parent
+
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 def run_child(
@@ -59,14 +58,6 @@ def started(
             yield child
         finally:
             kill_group(child.pid)
-
-
-def end_with_parent(parent: int) -> None:
-    """Called in a new child. It covers a parent that is killed, on Linux."""
-    if _prctl is not None:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
 
 
 def kill_group(leader: int) -> None:

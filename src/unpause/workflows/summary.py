@@ -8,6 +8,7 @@ from typing import Any
 from unpause import terminal
 from unpause.runs.folder import RunFolder
 from unpause.runs.metrics import read_rows
+from unpause.runs.plan import Done
 from unpause.runs.record import RunRecord
 
 _MOST_METRICS = 24
@@ -27,11 +28,13 @@ def say_finished(folder: RunFolder, record: RunRecord, started: float) -> None:
     _say_results(folder, record)
 
 
-def say_already_finished(folder: RunFolder, record: RunRecord, edited: Sequence[str]) -> None:
+def say_already_finished(folder: RunFolder, record: RunRecord, done: Done) -> None:
     terminal.say(f"{folder} has already finished, at step {record.step:,}. Nothing was trained.", "green")
     _say_results(folder, record)
-    if edited:
-        terminal.warn(f"The code has changed since: {', '.join(edited)}. Add --fresh to train again with it.")
+    if done.unused:
+        terminal.warn(f"It ran with other settings: {'; '.join(map(str, done.unused))}. Add --fresh to use the new.")
+    if done.edited:
+        terminal.warn(f"The code has changed since: {', '.join(done.edited)}. Add --fresh to train again with it.")
 
 
 def say_paused(folder: RunFolder, record: RunRecord, reason: str, command: Sequence[str]) -> None:

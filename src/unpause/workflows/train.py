@@ -35,7 +35,9 @@ class Outcome:
     """With its trained weights, if the caller handed in live objects."""
 
 
-def train(request: Request, wishes: Wishes, started: float, live: Mapping[str, Any] | None = None) -> Outcome:
+def train(
+    request: Request, wishes: Wishes, started: float, live: Mapping[str, Any] | None = None, seeded: bool = True
+) -> Outcome:
     """Raises Refused, Paused, Failed, or the user's own error.
 
     `live` holds sections to build from in place of the request's, which then only describe them.
@@ -62,7 +64,7 @@ def train(request: Request, wishes: Wishes, started: float, live: Mapping[str, A
         on_gpu = probe.strategy.root_device.type != "cpu"
         if isinstance(plan, Done):
             if ranks.is_first:
-                summary.say_already_finished(folder, folder.read_record(), plan.edited)
+                summary.say_already_finished(folder, folder.read_record(), plan)
             return Outcome(folder, load_finished(recipe, builder, folder) if live else None)
 
         log = folder.logs / f"launch-{index + 1:03d}{f'-rank{ranks.rank}' if ranks.rank else ''}.log"
@@ -78,6 +80,7 @@ def train(request: Request, wishes: Wishes, started: float, live: Mapping[str, A
             settle=opening.settle if opening else lambda: None,
             started=started,
             allow_change=request.allow_change,
+            seeded=seeded,
             requeues=current_job() is not None,
             step=plan.step if isinstance(plan, Resume) else 0,
         )

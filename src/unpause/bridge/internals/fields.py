@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader
 
 _OF_MODULES = frozenset(vars(torch.nn.Module())) | {
     "_compiled_call_impl",
+    "_initialize_hook",  # a lazy layer drops these two at its first call
+    "_load_hook",
     "_flat_weights",  # recurrent layers rebuild these two from their parameters
     "_flat_weight_refs",
     "_device",

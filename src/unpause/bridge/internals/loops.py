@@ -95,6 +95,30 @@ def on_built(trainer: Any, built: Callable[[], None], placed: Callable[[], None]
     wrap(trainer, "_run_stage", before=running)
 
 
+def before_fit_teardown(trainer: Any, call: Callable[[], None]) -> None:
+    """After on_fit_end, whose last receiver is the model, and before the teardown hooks let go of things."""
+
+    def arm() -> None:
+        model = trainer.lightning_module
+        if trainer.state.fn == "fit":
+            undo = contextlib.ExitStack()
+            on_fit_end = model.on_fit_end
+            undo.enter_context(replaced(model, "on_fit_end", lambda: (undo.close(), on_fit_end(), call())))
+
+    wrap(trainer, "_run_stage", after=arm)
+
+
+def on_train_loader_built(trainer: Any, call: Callable[[], None]) -> None:
+    fit, last = trainer.fit_loop, [None]
+
+    def check() -> None:
+        if fit._combined_loader is not last[0]:
+            last[0] = fit._combined_loader
+            call()
+
+    wrap(fit, "setup_data", after=check)
+
+
 def after_train_start(trainer: Any, call: Callable[[], None]) -> None:
     wrap(trainer.fit_loop, "on_run_start", after=call)
 

@@ -70,6 +70,17 @@ def forget_weight_averages(trainer: Any) -> None:
             callback._average_model = None
 
 
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those that a SequentialLR or ChainedScheduler holds."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def allow_other_keys(trainer: Any, allowed: Callable[[], bool]) -> None:
+    """A start hook may add a submodule, which is not there yet when Lightning loads the weights."""
+    load = trainer.strategy.load_model_state_dict
+    trainer.strategy.load_model_state_dict = lambda checkpoint, strict=True: load(checkpoint, strict and not allowed())
+
+
 def all_buffers(module: Any) -> dict[str, tuple[Any, str, bool]]:
     """By full name: the owner, its own name for it and whether it is persistent. `named_buffers` omits those unset."""
     return {
