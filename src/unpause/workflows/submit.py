@@ -55,7 +55,7 @@ def submit(request: Request, terms: Terms) -> str | None:
 
     opening = reserve(request, needs_weights=terms.check and not terms.options.has("--dependency"))
     if isinstance(opening.plan, Done):
-        summary.say_already_finished(folder, folder.read_record(), opening.plan.edited)
+        summary.say_already_finished(folder, folder.read_record(), opening.plan)
         return None
     script = job_folder(folder) / "train.sbatch"
     with contextlib.ExitStack() as undoing:
