@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from unpause.cli.old_flags import Switch, add_old_flags, read_flags
+from unpause.config.keys import key_of, lookup
 from unpause.config.request import Destination, LoadedConfig, Request
 from unpause.errors import Refused
 
@@ -86,7 +87,6 @@ def _load(arguments: argparse.Namespace, resume: str | None) -> LoadedConfig:
 
 def _names_a_model(file: str) -> bool:
     """A file that does not is a patch to the run's own config."""
-    from unpause.config.keys import lookup
     from unpause.config.sources import read_source
 
     values = read_source(file).values
@@ -97,7 +97,7 @@ def _fits_a_stored_config(override: str) -> bool:
     """An override that chooses from a Hydra group needs the tree, and so does a key that only the tree has."""
     from unpause.config.dialects.translation import SECTIONS
 
-    key = override.partition("=")[0].lstrip("+~")
+    key = key_of(override)
     return re.split(r"[.\[]", key)[0] in (*SECTIONS, "lightning") and key not in ("model", "trainer")
 
 

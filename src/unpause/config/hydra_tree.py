@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from unpause.config.interpolation import RUN_DIR
-from unpause.config.keys import join_key, lookup, walk
+from unpause.config.keys import join_key, key_of, lookup, walk
 from unpause.config.sources import COMMAND_LINE
 from unpause.config.text import Document, read_yaml
 from unpause.errors import Refused, did_you_mean
@@ -51,10 +51,6 @@ def find_tree(folder: str | None, name: str | None) -> Tree:
     if not os.path.isfile(Path(folder, f"{name}.yaml")):  # noqa: PTH113
         raise Refused(f"{folder} holds no {name}.yaml.{did_you_mean(name, names, '--config-name ')}")
     return Tree(Path(folder), name)
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def compose(tree: Tree, overrides: Sequence[str], search: str | None = None) -> Composed:

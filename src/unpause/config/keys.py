@@ -8,6 +8,11 @@ def join_key(*parts: object) -> str:
     return ".".join(str(part) for part in parts if part != "")
 
 
+def key_of(override: str) -> str:
+    """The key that KEY=VALUE, +KEY=VALUE or ~KEY names."""
+    return override.partition("=")[0].lstrip("+~")
+
+
 def children(value: Any) -> Iterator[tuple[Any, Any]]:
     """The entries of a mapping or a list, each with its key or index. Other values have none."""
     if isinstance(value, Mapping):

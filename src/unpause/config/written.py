@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from unpause.config.dialects.hydra_style import OWN_SECTIONS
-from unpause.config.hydra_tree import Tree, compose, find_tree, key_of
-from unpause.config.keys import lookup, nested
+from unpause.config.hydra_tree import Tree, compose, find_tree
+from unpause.config.keys import key_of, lookup, nested
 from unpause.config.request import Flags
 from unpause.config.sources import COMMAND_LINE, read_source, with_file, with_override
 from unpause.config.text import Document

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from unpause.bridge.internals.fields import uncompiled
 from unpause.bridge.targets import is_node
 
 _PRIMITIVES = (bool, int, float, str, type(None))
@@ -51,7 +52,7 @@ def describe(value: Any, depth: int = 0) -> Any:
         return _path(value)
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         return describe(value.item())
-    return _describe_object(getattr(value, "_orig_mod", value), depth)
+    return _describe_object(uncompiled(value), depth)
 
 
 def _describe_object(value: Any, depth: int) -> dict[str, Any]:

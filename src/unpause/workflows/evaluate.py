@@ -16,6 +16,7 @@ from unpause import compat, terminal
 from unpause.bridge.namespace import silence_needless_warnings
 from unpause.bridge.ranks import Ranks
 from unpause.bridge.targets import Builder, is_complaint
+from unpause.config.keys import key_of
 from unpause.config.schema import Config
 from unpause.engine import building
 from unpause.engine.cluster import Cluster
@@ -27,7 +28,7 @@ from unpause.runs.folder import RunFolder
 from unpause.weights.locating import shortened
 from unpause.workflows import predictions
 from unpause.workflows.evaluation import Evaluation
-from unpause.workflows.orders import Order, key_of
+from unpause.workflows.orders import Order
 from unpause.workflows.tracebacks import first_user_frame
 from unpause.workflows.trained import Trained
 

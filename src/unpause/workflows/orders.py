@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from unpause.config.keys import key_of
 from unpause.config.load import load_stored
 from unpause.config.request import LoadedConfig, Request
 from unpause.errors import Refused
@@ -25,10 +26,6 @@ class Order:
     ema: bool = False
     output: Path | None = None
     """Where a copy of the predictions goes."""
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def order_for_run(stage: str, run: str, overrides: Sequence[str], argv: Sequence[str]) -> Order:

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from unpause.config.keys import key_of
 from unpause.config.sources import is_override
 from unpause.config.text import parse_value
 from unpause.errors import Refused
 from unpause.runs.identity import Settings, differences, portable_name, short_hash
-from unpause.workflows.orders import key_of
 
 MOST_RUNS = 1000
 """As many as an array takes on a cluster with SLURM's defaults."""

@@ -96,6 +96,11 @@ def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
+def uncompiled(value: Any) -> Any:
+    """The module inside what `torch.compile` returned, which has no public name. Anything else is returned as it is."""
+    return getattr(value, "_orig_mod", value)
+
+
 def is_compiled(module: Any) -> bool:
     """By `torch.compile(module)`, by `module.compile()`, or as Lightning unwraps the first of these."""
     return any(vars(module).get(name) is not None for name in ("_compiled_call_impl", "_compiler_ctx", "dynamo_ctx"))

@@ -10,10 +10,7 @@ examples:
 """
 
 import argparse
-import json
-import math
 import sys
-from typing import Any
 
 from unpause.cli.config_options import add_config_arguments, read_request
 
@@ -25,20 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from unpause.config.interpolation import escaped
-    from unpause.config.keys import map_leaves
     from unpause.config.text import dump_yaml
+    from unpause.report.views.as_json import print_json
 
     loaded = read_request(arguments).loaded
     for note in loaded.notes:
         print(note, file=sys.stderr)
     native = loaded.config.plain()
     if arguments.json:
-        print(json.dumps(map_leaves(native, _as_json), indent=2))
+        print_json(native)
     else:
         print(dump_yaml(escaped(native)), end="")
     return 0
-
-
-def _as_json(value: Any) -> Any:
-    """JSON has no infinity and no NaN."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -12,7 +12,7 @@ examples:
 signals, acted on at the next save point:
   TERM, INT, HUP  save and exit with 75; a second INT exits at once
   USR1            save and go on; under SLURM save, requeue and exit
-  USR2            print every thread's stack; with --debug, open the debugger
+  USR2            print every thread's stack at once; with --debug, open the debugger
 """
 
 import argparse

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from unpause import terminal
-from unpause.report.wording import printable
+from unpause.report.wording import counted, printable
 from unpause.runs.folder import RunFolder
 from unpause.terminal import name_some
 from unpause.workflows.replay.findings import Findings
 from unpause.workflows.replay.recorded import Comparison, Pair
-from unpause.workflows.trials.wording import counted, label, say_entry
+from unpause.workflows.trials.wording import label, say_entry
 
 _BAR = 20
 _SHOWN = 16

@@ -22,7 +22,3 @@ def say_entry(title: str, *paragraphs: str, style: str | None = None) -> None:
         lines = [part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False)]
     for number, line in enumerate(lines):
         terminal.say(terminal.styled(label("" if number else title), "dim") + terminal.styled(line, style))
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

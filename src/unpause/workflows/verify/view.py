@@ -6,8 +6,9 @@ from typing import Any
 
 from unpause import terminal
 from unpause.config.request import Request
+from unpause.report.wording import counted
 from unpause.terminal import name_some
-from unpause.workflows.trials.wording import counted, say_entry
+from unpause.workflows.trials.wording import say_entry
 from unpause.workflows.verify.course import Interruption
 from unpause.workflows.verify.diagnosis import Finding, Verdict
 from unpause.workflows.verify.traces import GENERATOR, HASH, Difference, Trace
