@@ -24,6 +24,8 @@ class VideoDiffusion(pl.LightningModule):
         widths: Channels at each level of the U-Net. Each level halves the picture.
         given_frames: Up to this many first frames of a clip go in clean. 0 switches latent replacement off.
         dynamics_weight, structure_weight: Of the losses on motion and on fine detail.
+        moved_weight: Of a loss on the moved frame alone. Without it, frozen layers that make up for a wrong
+            velocity can keep it wrong.
         lora_rank, action_size: The adapters and the action input. 0 leaves them out.
         condition_dropout: How often the first frame, and how often the action, is hidden in training.
         guidance: 1 is none. Above that, a sample moves away from what it would be without frame and action.
@@ -36,6 +38,7 @@ class VideoDiffusion(pl.LightningModule):
         given_frames: int = 0,
         dynamics_weight: float = 0,
         structure_weight: float = 0,
+        moved_weight: float = 0,
         lora_rank: int = 0,
         action_size: int = 0,
         condition_dropout: float = 0.15,
@@ -49,7 +52,7 @@ class VideoDiffusion(pl.LightningModule):
             raise Refused("model.sampling_steps must be at least 1, and model.widths needs at least two numbers.")
         self.save_hyperparameters()
         self.given_frames, self.action_size, self.condition_dropout = given_frames, action_size, condition_dropout
-        self.dynamics_weight, self.structure_weight = dynamics_weight, structure_weight
+        self.dynamics_weight, self.structure_weight, self.moved_weight = dynamics_weight, structure_weight, moved_weight
         self.guidance, self.sampling_steps = guidance, sampling_steps
         self.learning_rate, self.spatial_rate = learning_rate, spatial_rate
         self.network = VideoUNet(list(widths), given_frames > 0, lora_rank, action_size)
@@ -80,7 +83,7 @@ class VideoDiffusion(pl.LightningModule):
         clean = first_frames(given, clips.shape[1])[..., None, None, None]
 
         condition = Condition(self._drop(clips[:, 0]), given, self._drop(mark_known(batch["action"])))
-        predicted = self.network(torch.where(clean, clips, clips + sigma * noise), sigma, condition)
+        predicted, moved = self.network(torch.where(clean, clips, clips + sigma * noise), sigma, condition)
         predicted = torch.where(clean, clips, predicted)
 
         error = (predicted - clips).square()
@@ -89,6 +92,8 @@ class VideoDiffusion(pl.LightningModule):
         if self.structure_weight:
             error = error + self.structure_weight * edm.high_pass(predicted - clips).square()
         loss = (edm.loss_weight(sigma) * error).mean()
+        if self.moved_weight:
+            loss = loss + self.moved_weight * ((moved - clips).abs() * ~clean).mean()
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
@@ -105,10 +110,10 @@ class VideoDiffusion(pl.LightningModule):
 
         def denoiser(noisy: Tensor, level: float) -> Tensor:
             sigma = noisy.new_full((len(noisy), 1, 1, 1, 1), level)
-            guess = self.network(noisy, sigma, condition)
+            guess = self.network(noisy, sigma, condition).clip
             if self.guidance == 1:
                 return guess
-            free = self.network(noisy, sigma, blank)
+            free = self.network(noisy, sigma, blank).clip
             return free + guidance * (guess - free)
 
         return edm.sample(denoiser, noise, start, edm.noise_levels(self.sampling_steps)) / SCALE
@@ -153,7 +158,7 @@ class VideoDiffusion(pl.LightningModule):
         noisy = SCALE * clips + sigma * noise
         none = torch.zeros(len(clips), dtype=torch.long, device=self.device)
         return {
-            "denoising_psnr": self.network(noisy, sigma, Condition(SCALE * clips[:, 0], none, none)) / SCALE,
+            "denoising_psnr": self.network(noisy, sigma, Condition(SCALE * clips[:, 0], none, none)).clip / SCALE,
             "denoising_psnr_linear": best_linear_filter(noisy / SCALE, clips),
         }
 

@@ -30,6 +30,12 @@ class Condition(NamedTuple):
     """(batch, numbers + 1): the action and a 1, or zeros."""
 
 
+class Denoised(NamedTuple):
+    clip: Tensor
+    moved: Tensor
+    """The first guess at it: the newest clean frame, moved along the velocity field."""
+
+
 def embedder(inputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, EMBEDDING), nn.SiLU(), nn.Linear(EMBEDDING, EMBEDDING))
 
@@ -57,7 +63,7 @@ class VideoUNet(nn.Module):
         self.to_distrust = nn.Linear(EMBEDDING, 1)
         self.leave = LoraLinear(widths[0], 4 * 3, rank)
 
-    def forward(self, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
+    def forward(self, noisy: Tensor, sigma: Tensor, condition: Condition) -> Denoised:
         """The clean clip, as far as it can be told from `noisy`. Sigma is (batch, 1, 1, 1, 1)."""
         if noisy.shape[-2] % self.stride or noisy.shape[-1] % self.stride:
             raise Refused(f"data.size is {list(noisy.shape[-2:])}. These model.widths need multiples of {self.stride}.")
@@ -82,7 +88,7 @@ class VideoUNet(nn.Module):
         correction = double_size(self.leave(features)).movedim(-1, 2)
         # Where the moved frame is good, less of the noisy one should pass than unit variance suggests.
         skip_scale, _, _ = edm.scalings(sigma * (1 + self.to_distrust(embedding)).exp()[..., None, None])
-        return moved + skip_scale * (noisy - moved) + out_scale * correction
+        return Denoised(moved + skip_scale * (noisy - moved) + out_scale * correction, moved)
 
     def _embed(self, sigma: Tensor, age: Tensor, condition: Condition) -> tuple[Tensor, Tensor | None]:
         """An embedding for each frame, and one for the action."""

@@ -5,6 +5,7 @@ model:
   given_frames: 3
   dynamics_weight: 1
   structure_weight: 0.1
+  moved_weight: 4
   lora_rank: 16
   action_size: 2
   condition_dropout: 0.05
