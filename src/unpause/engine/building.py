@@ -167,11 +167,12 @@ def build_trainer(
 def _trainer(settings: Mapping[str, Any], builder: Builder, **built: Any) -> Any:
     strategy: Any = settings.get("strategy")
     named = strategy["_target_"] if is_node(strategy) else strategy
-    if isinstance(named, str) and "deepspeed" in named.lower() and not importlib.util.find_spec("deepspeed"):
-        raise Refused(
-            f"{builder.where('trainer.strategy')}: trainer.strategy is {named}, which needs the package deepspeed."
-            " Install it with `pip install deepspeed`, or set trainer.strategy=auto."
-        )
+    if isinstance(named, str) and "deepspeed" in named.lower():
+        needs = f"{builder.where('trainer.strategy')}: trainer.strategy is {named}, which needs"
+        if not importlib.util.find_spec("deepspeed"):
+            raise Refused(f"{needs} the package deepspeed. Type `pip install deepspeed`, or set trainer.strategy=auto.")
+        if settings.get("accelerator") == "cpu" or not torch.cuda.device_count():
+            raise Refused(f"{needs} a CUDA device. Set trainer.strategy=auto to train without one.")
     arguments = builder.build(dict(settings), "trainer")
     try:
         return import_lightning(builder.namespace).Trainer(**arguments, **built)

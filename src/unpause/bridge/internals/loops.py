@@ -99,11 +99,15 @@ def before_fit_teardown(trainer: Any, call: Callable[[], None]) -> None:
     """After on_fit_end, whose last receiver is the model, and before the teardown hooks let go of things."""
 
     def arm() -> None:
-        model = trainer.lightning_module
+        model, undo = trainer.lightning_module, contextlib.ExitStack()
+
+        def on_fit_end() -> None:
+            undo.close()
+            model.on_fit_end()
+            call()
+
         if trainer.state.fn == "fit":
-            undo = contextlib.ExitStack()
-            on_fit_end = model.on_fit_end
-            undo.enter_context(replaced(model, "on_fit_end", lambda: (undo.close(), on_fit_end(), call())))
+            undo.enter_context(replaced(model, "on_fit_end", on_fit_end))
 
     wrap(trainer, "_run_stage", after=arm)
 

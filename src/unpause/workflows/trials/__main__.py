@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from unpause.errors import EXIT_FAILED, EXIT_REFUSED, Refused
-from unpause.runs.signals import listening
-from unpause.workflows.subprocesses import end_with_parent
+from unpause.runs.signals import end_with_parent, listening
 from unpause.workflows.tracebacks import format_error
 from unpause.workflows.train import train
 from unpause.workflows.trials.lab import PROGRAM, Trial
