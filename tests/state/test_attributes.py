@@ -1,3 +1,4 @@
+import array
 import collections
 import copy
 import io
@@ -334,3 +335,44 @@ def test_visit_to_an_earlier_state_ends_with_the_very_same_objects():
     assert model.weights.tolist() == [0, 0]
     come_back()
     assert model.weights is weights
+
+
+class Ring(list):
+    position = 0
+
+    def turn(self):
+        self.position += 1
+        return self.position
+
+
+def grow(numbers):
+    numbers.append(len(numbers))
+    return numbers.tolist()
+
+
+def count_in(table):
+    table["seen"] = table.get("seen", 0) + 1
+    return table["seen"]
+
+
+@pytest.mark.parametrize(
+    ("make", "advance"),
+    [
+        (lambda: torch.quasirandom.SobolEngine(1, scramble=True, seed=0), lambda engine: engine.draw(2).tolist()),
+        (lambda: np.random.SeedSequence(0), lambda seeds: seeds.spawn(1)[0].spawn_key),
+        (lambda: np.random.default_rng(0), lambda generator: generator.spawn(1)[0].random()),
+        (lambda: array.array("i"), grow),
+        (collections.ChainMap, count_in),
+        (Ring, Ring.turn),
+    ],
+    ids=["Sobol engine", "seed sequence", "spawning generator", "array", "chain map", "attribute of a list"],
+)
+def test_object_that_changes_in_place_goes_on_where_it_was(make, advance):
+    def holder():
+        model = Model()
+        model.held = make()
+        return model
+
+    before, after, caveats = resumed(lambda model: advance(model.held), holder)
+    assert caveats == []
+    assert advance(after.held) == advance(before.held)

@@ -1,5 +1,6 @@
 """Which watch each object gets."""
 
+import array
 import collections
 import itertools
 import operator
@@ -43,11 +44,19 @@ def watch_for(found: Found, may_copy: Callable[[int], bool]) -> Watch | None:
         return Whole(value, operator.attrgetter("value"), lambda target, number: setattr(target, "value", number))
     if isinstance(value, bytearray):
         return Whole(value, bytes, lambda target, content: target.__setitem__(slice(None), content))
+    if isinstance(value, array.array) and may_copy(len(value) * value.itemsize):
+        return Whole(value, bytes, _refill_array)
+    if type(value) is np.random.SeedSequence:
+        return Whole(value, operator.attrgetter("state"), lambda target, state: target.__init__(**state))
     if isinstance(value, itertools.count):
         return Whole(value, repr, _advance_count)
     if has_optimizer_state(value):
         return Optimizing(value)
     return Unreadable(value) if is_hidden_iterator(value) else None
+
+
+def _refill_array(target: Any, content: bytes) -> None:
+    target[:] = array.array(target.typecode, content)
 
 
 def _advance_count(count: Any, wanted: str) -> None:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from unpause.state.generators import is_own_generator
+
 ATOMS = frozenset({type(None), bool, int, float, str})
 CONSTANTS = ATOMS | {bytes, complex, range, slice, torch.dtype, torch.device, torch.Size}
 
@@ -42,7 +44,8 @@ _TORCH_SERVICES = (
 )
 _LIGHTNING = frozenset({"pytorch_lightning", "lightning", "lightning_fabric"})
 _USER_CODE_OF_OURS = ("unpause.recipes", "unpause.sequence")
-_NAMESPACES = frozenset({"SimpleNamespace", "Namespace", "UserDict", "UserList", "partial"})
+_NAMESPACES = frozenset({"SimpleNamespace", "Namespace", "UserDict", "UserList", "ChainMap", "partial"})
+_TORCH_SAMPLING = ("torch.distributions", "torch.quasirandom")
 _OPAQUE = frozenset({"tokenizers", "pandas", "pyarrow", "omegaconf", "numpy", "PIL"})
 
 
@@ -112,7 +115,9 @@ def is_open(value: object, inside: str = "") -> bool:
     if package in _OPAQUE or "Tokenizer" in kind.__name__:
         return False
     has_state = hasattr(kind, "state_dict") or dataclasses.is_dataclass(kind)
-    return has_state or callable(value) or package == inside or kind.__module__.startswith("torch.distributions")
+    if has_state or callable(value) or package == inside or kind.__module__.startswith(_TORCH_SAMPLING):
+        return True
+    return any(map(is_own_generator, getattr(value, "__dict__", {}).values()))
 
 
 def is_hidden_iterator(value: object) -> bool:

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from unpause.bridge.internals.fields import HYPERPARAMETERS, bookkeeping_fields, module_tables
@@ -99,6 +100,8 @@ def _parts(found: Found, is_trained: bool) -> Iterator[tuple[object, object, int
         parts, is_whole = _items(value, width)
         stands_for = stands_for or (None if is_whole else found.name)
         width = max(width // max(len(parts), 1), _NARROWEST) if is_whole else _NARROWEST
+    if not found.has_fields and _is_users_container(value):
+        parts.append(("__dict__", vars(value)))
     if isinstance(value, torch.nn.Module):
         submodules, parameters, buffers = module_tables(value)
         parts += submodules.items() if is_trained else [*submodules.items(), *parameters.items(), *buffers.items()]
@@ -106,7 +109,14 @@ def _parts(found: Found, is_trained: bool) -> Iterator[tuple[object, object, int
         parts.append(("self", value.__self__))
     elif isinstance(value, functools.partial):
         parts += [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    elif isinstance(value, np.random.Generator):  # `spawn` counts there, and not in the generator's state
+        parts.append(("seed_seq", getattr(value.bit_generator, "seed_seq", None)))
     return ((key, part, width, stands_for) for key, part in parts)
+
+
+def _is_users_container(value: object) -> bool:
+    """Such a class may keep state in attributes, beside its items."""
+    return isinstance(value, CONTAINERS) and type(value).__dictoffset__ != 0 and not is_library(type(value).__module__)
 
 
 def _items(container: Any, width: int) -> tuple[list[tuple[Any, Any]], bool]:
