@@ -103,13 +103,13 @@ def _fits_a_stored_config(override: str) -> bool:
 
 def _destination(arguments: argparse.Namespace, resume: str | None, loaded: LoadedConfig) -> Destination:
     """The command line wins over a folder that the config or a preset asks for."""
-    from unpause.runs.folder import runs_root
+    from unpause.runs.folder import local_path
 
     asked = loaded.destination
     name = arguments.name + arguments.postfix if arguments.name else None
     root = arguments.logdir or (None if os.environ.get("UNPAUSE_ROOT") else asked.root)
-    if arguments.debug and not resume and loaded.config.compat.stand_ins:
-        root = str(Path(root or runs_root(), "debug_runs"))
+    if arguments.debug and not resume:
+        root = str(local_path(root or os.environ.get("UNPAUSE_ROOT") or ".") / "debug_runs")
     run_dir = arguments.run_dir or (None if name or resume else asked.run_dir)
     resume = resume or asked.resume
     if run_dir and not arguments.run_dir and not resume and _holds_an_old_run(Path(run_dir)):

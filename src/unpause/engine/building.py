@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from unpause.bridge.internals.fields import uncompiled
 from unpause.bridge.namespace import NAMES, derives_from, import_lightning, namespace_of
 from unpause.bridge.signatures import check_arguments
 from unpause.bridge.targets import Builder, is_complaint, is_node
@@ -88,7 +89,7 @@ def build_objects(config: Config, builder: Builder) -> tuple[Objects, Builder]:
     """Each is built under a seed of its own, the same on every rank, so adding a callback changes no weight."""
     apply_torch_settings(config)
     model = build_seeded(config.model, "model", config.seed, builder)
-    lightning_module = getattr(model, "_orig_mod", model)
+    lightning_module = uncompiled(model)
     _require(lightning_module, "LightningModule", "model", builder)
     builder = dataclasses.replace(builder, namespace=namespace_of(type(lightning_module)) or builder.namespace)
     data = build_seeded(config.data, "data", config.seed, builder)

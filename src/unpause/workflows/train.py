@@ -99,5 +99,4 @@ def _prepared(request: Request, stack: contextlib.ExitStack) -> Request:
         debugging.set_log_level(request.log_level)
     if request.debug:
         stack.enter_context(debugging.readable_tensors())
-        request = dataclasses.replace(request, destination=dataclasses.replace(request.destination, root="debug_runs"))
     return request

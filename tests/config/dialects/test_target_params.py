@@ -126,7 +126,8 @@ def test_flags_of_a_job_script_keep_their_meaning():
     assert (config["seed"], config["lr"]["scale"], config["init"]["from"]) == (1, "linear", "w.pt")
     assert config["stages"] == ["fit", "test"] and config["torch"]["tf32"] is True
     assert native("-b old.yaml -t false")["stages"] == ["test"]
-    assert request("-b old.yaml -d").destination.root == "runs/debug_runs"
+    assert request("-b old.yaml -d").destination.root == "debug_runs"
+    assert request("-b old.yaml -d -l logs").destination.root == "logs/debug_runs"
 
 
 def test_switch_leaves_the_word_after_it_alone():
