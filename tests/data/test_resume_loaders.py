@@ -1,5 +1,7 @@
 """Every kind of loader, resumed from one save point, and among the slow tests from every one."""
 
+import random
+
 import pytest
 from support import loader_kinds as kinds
 from support.loader_kinds import WITH_WORKERS, WITHOUT_WORKERS, Data, Learner
@@ -88,3 +90,25 @@ class AsksLength(Learner):
 @pytest.mark.parametrize("model", [Learner, AsksLength])
 def test_reloaded_loader_is_built_again_as_it_was_then(sweep, model):
     sweep(None, model=model, data=Growing, reload_dataloaders_every_n_epochs=1, max_epochs=3)
+
+
+class Packing:
+    """A batch sampler that packs the samples anew whenever it is asked, for its length too."""
+
+    def __init__(self, generator):
+        self.generator = generator
+
+    def pack(self):
+        order, size = self.generator.sample(range(12), 12), self.generator.choice([2, 3, 4])
+        return [order[start : start + size] for start in range(0, 12, size)]
+
+    def __iter__(self):
+        return iter(self.pack())
+
+    def __len__(self):
+        return len(self.pack())
+
+
+@pytest.mark.parametrize("generator", [lambda: random, lambda: random.Random(1)], ids=["global", "own"])
+def test_sampler_that_draws_to_tell_its_length_resumes_exactly(sweep, generator):
+    sweep(lambda: DataLoader(kinds.Items(12), batch_sampler=Packing(generator())), max_epochs=3)

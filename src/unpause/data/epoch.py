@@ -104,6 +104,8 @@ class Epoch:
         return {
             "key": list(self.key),
             "position": self.position,
+            "length": self._length,
+            "limits": list(self._limits),
             "is_over": self.is_over,
             "is_ahead": self._ahead is not None,
             "pass_starts": list(self._pass_starts),
@@ -111,6 +113,10 @@ class Epoch:
         }
 
     def resume(self, saved: Plain) -> list[Caveat]:
+        # A sampler that packs batches anew each time has another length each time that it is asked.
+        if saved.get("limits") == self._limits and max(saved["length"], self._length) < math.inf:
+            self._length = saved["length"]
+            self._loop.set_length(self._length)
         self.position = self._fetched = saved["position"]
         self._pass_starts = list(saved["pass_starts"])
         batches, caveats = [], []

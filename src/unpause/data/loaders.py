@@ -8,7 +8,7 @@ from unpause.bridge.internals.loading import STAGES, as_of, batches_begun, flatt
 from unpause.data.feed import Feed
 from unpause.data.order import END
 from unpause.data.shards import shard, shard_of
-from unpause.data.supply import Supply, batch_size_of, sample_count
+from unpause.data.supply import Supply, batch_size_of
 from unpause.errors import Refused
 from unpause.state.attributes import Attributes
 from unpause.state.generators import generators_kept, seed_all
@@ -69,7 +69,10 @@ class Loaders:
             )
         dealt = [(feed.setting.ranks, batch_size_of(feed.loader)) for feed in feeds]
         is_dealt_alike = dealt == [(shape["ranks"], shape["batch_size"]) for shape in shapes]
+        # A sampler's `len` may draw its batches, and the run that was stopped did not ask again here.
+        come_back = feeds[0].setting.attributes.within([feed.loader for feed in feeds]).hold()
         epoch = self._train.new_epoch(then["key"])
+        come_back()
         self._train.is_resumed = then["key"] == [self._trainer.current_epoch]
         if not self._train.is_resumed:  # that epoch is over, and is looked at only to check the data
             with as_of(self._trainer, [*then["key"], *then["key"], *moment(self._trainer)[2:]]):
@@ -79,7 +82,8 @@ class Loaders:
         return epoch.jump(then, position)
 
     def describe(self) -> list[str]:
-        return [_describe(feed) for supply in self._supplies.values() for feed in supply.feeds]
+        supplies = self._supplies.values()
+        return [_describe(*pair) for supply in supplies for pair in zip(supply.feeds, supply.shapes, strict=True)]
 
     def caveats(self) -> list[Caveat]:
         return self._train.caveats() + self._validation.caveats()
@@ -110,9 +114,9 @@ def peek_batch_size(model: Any, datamodule: Any) -> int | None:
     return batch_size_of(loaders[0]) if loaders else None
 
 
-def _describe(feed: Feed) -> str:
-    samples, size = sample_count(feed.loader), batch_size_of(feed.loader)
-    batches = "a stream of batches" if feed.length == math.inf else f"{feed.length} batches"
+def _describe(feed: Feed, shape: Plain) -> str:
+    samples, size = shape["samples"], shape["batch_size"]
+    batches = "a stream of batches" if shape["batches"] == math.inf else f"{shape['batches']} batches"
     text = f"{feed.setting.label}: " + (f"{samples} samples, " if samples < math.inf else "") + batches
     text += (f" of {size}" if size else "") + (" on each rank" if shard_of(feed.loader) else "")
     return "; ".join([text, *([feed.way] if feed.setting.is_resumable else []), *feed.notes()])

@@ -1,5 +1,6 @@
 """The loaders of one loop: how they are built, which feed each gets, and how they are built again on a resume."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -38,6 +39,8 @@ class Supply:
         self._is_fit = stage in ("train", "validation")
         self._run_attributes = attributes
         self.feeds: list[Feed] = []
+        self.shapes: list[Plain] = []
+        """The feeds' sizes as built: a dataset may change its length from epoch to epoch."""
         self.epoch: Epoch | None = None
         self.is_resumed = False
         """Whether `epoch` was put back by a resume, and is the one to go on with."""
@@ -47,8 +50,11 @@ class Supply:
         self._load: Plain = None
         self._rebound: dict[str, object] = {}
         self._said: set[str] = set()
+        self._building = contextlib.ExitStack()
         self.loop = DataLoop(trainer, stage)
-        self.loop.attach(self._call_hook, self._built, self._agree_on_length, self._begin, self._end)
+        self.loop.attach(
+            self._call_hook, self._built, self._building.close, self._agree_on_length, self._begin, self._end
+        )
 
     @property
     def seconds_waiting(self) -> float:
@@ -64,9 +70,10 @@ class Supply:
             attributes = Attributes({}, 0, attributes.exclude)
         attributes.release(self.stage)
         before, state = attributes.rebound(), attributes.capture()
-        with generators_kept():
-            seed_all(self._seed, "loaders", period)
-            loaders = hook()
+        # The generators stay aside while the loaders are measured too: a sampler's `len` may draw its batches.
+        self._building.enter_context(generators_kept())
+        seed_all(self._seed, "loaders", period)
+        loaders = hook()
         self._rebound = {name: value for name, value in attributes.rebound().items() if before.get(name) is not value}
         self._load = {"moment": moment(self._trainer), "attributes": without_unsaved(state, self._rebound)}
         self._attributes, self.built_as = attributes, next(_BUILDS)
@@ -93,8 +100,7 @@ class Supply:
             )
             for n, loader in zip(numbers, used, strict=True)
         ]
-        # As built: a dataset may change its length from epoch to epoch.
-        self._shapes = [_shape(feed) for feed in self.feeds]
+        self.shapes = [_shape(feed) for feed in self.feeds]
         for feed in self.feeds:
             self._align_ranks(feed)
         may_run_out = any(not isinstance(feed, SeekingFeed) for feed in self.feeds)
@@ -165,7 +171,7 @@ class Supply:
             return None
         shapes = [
             {**shape, "depends_on_workers": not isinstance(feed, SeekingFeed) or bool(feed.worker_changes)}
-            for feed, shape in zip(self.feeds, self._shapes, strict=True)
+            for feed, shape in zip(self.feeds, self.shapes, strict=True)
         ]
         return {**self._load, "reloaded_at": self.loop.reloaded_at, "shapes": shapes, "caveats": self.caveats()}
 
@@ -181,8 +187,8 @@ class Supply:
         self.loop.reloaded_at = saved["reloaded_at"]
         if len(self.feeds) != len(saved["shapes"]):
             return [f"there are {len(self.feeds)} {self.stage} loaders, and there were {len(saved['shapes'])}"]
-        for feed, then in zip(self.feeds, saved["shapes"], strict=True):
-            caveats += _compare(feed, then)
+        for feed, now, then in zip(self.feeds, self.shapes, saved["shapes"], strict=True):
+            caveats += _compare(feed.setting.label, now, then)
         return caveats + saved["caveats"]
 
     def restore(self, saved: Plain) -> None:
@@ -220,8 +226,7 @@ def _shape(feed: Feed) -> Plain:
     }
 
 
-def _compare(feed: Feed, then: Plain) -> list[Caveat]:
-    now, label = _shape(feed), feed.setting.label
+def _compare(label: str, now: Plain, then: Plain) -> list[Caveat]:
     if then["depends_on_workers"] and now["workers"] != then["workers"]:
         raise Refused(
             f"The {label} loader had {then['workers']} workers and now has {now['workers']}, and its batches depend on "

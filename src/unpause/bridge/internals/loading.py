@@ -36,6 +36,7 @@ class DataLoop:
         self,
         call_hook: Callable[[Callable[[], Any]], Any],
         built: Callable[[list[Any], list[Any]], None],
+        after_building: Callable[[], None],
         agree_on_length: Callable[[float], float],
         begin: Callable[[], None],
         end: Callable[[], None],
@@ -50,10 +51,13 @@ class DataLoop:
             return combined
 
         def set_up() -> None:
-            if not self.is_held:
-                setup_data()
-            if given:
-                built(given.pop(), list(loop._combined_loader.flattened))
+            try:
+                if not self.is_held:
+                    setup_data()
+                if given:
+                    built(given.pop(), list(loop._combined_loader.flattened))
+            finally:
+                after_building()
 
         loop._data_source.dataloader, loop.setup_data = load, set_up
         if self._stage == "train":
@@ -94,8 +98,14 @@ class DataLoop:
 
     def rewind(self) -> float:
         """Prepares the fetcher for a new run through the loaders, and returns the length of that run."""
+        self._loop._combined_loader.measured = None
         iter(self._loop._data_fetcher)
         return self._loop._combined_loader._iterator.length
+
+    def set_length(self, length: float) -> None:
+        """In place of the one that `rewind` found."""
+        combined = self._loop._combined_loader
+        combined.measured = combined._iterator.length = self._loop._data_fetcher.length = length
 
     def feed(self, steps: Iterator[Step], position: int, is_over: bool) -> None:
         """Makes the fetcher take these steps, of which `position` were taken before."""
@@ -155,9 +165,14 @@ def _fed_class(combined_class: Any, mode_class: Any) -> type:
             return self.length  # infinity makes `len` raise TypeError, which Lightning expects
 
     class Fed(combined_class):
+        measured: float | None = None
+        """Kept until `rewind`: Lightning calls `iter` once more on a resume, and a sampler's `len` may draw."""
+
         def __iter__(self) -> Any:
             self._iterator = Steps(self.flattened, self._limits)
-            self._iterator.length = self.agree_on_length(mode_class.__len__(self._iterator))
+            if self.measured is None:
+                self.measured = self.agree_on_length(mode_class.__len__(self._iterator))
+            self._iterator.length = self.measured
             return self
 
         def _state_dicts(self) -> list[dict[str, Any]]:
