@@ -272,3 +272,18 @@ def test_guard_adds_one_synchronisation_to_a_step_on_a_gpu(recwarn):
 def test_bad_step_is_skipped_on_a_gpu(precision):
     trainer = fitted(partial(Net, [3]), Guard(), accelerator="cuda", devices=1, precision=precision)
     assert is_finite(trainer) and trainer.logger.values("guard/skipped") == [1]
+
+
+def test_weight_that_began_with_infinities_is_not_taken_for_divergence(tmp_path):
+    class Forbidding(Net):
+        def __init__(self):
+            super().__init__([3])
+            self.transitions = nn.Parameter(torch.tensor([0.0, 1.0, -torch.inf]))
+
+        def loss(self, x):
+            return super().loss(x) + self.transitions.logsumexp(0)
+
+        def on_train_batch_end(self, *_):
+            self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    assert fitted(Forbidding, Guard()).logger.values("guard/skipped") == [1]

@@ -1,6 +1,7 @@
 """Skips steps that are not finite, and ends a run that has diverged."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,6 +75,7 @@ class Guard(Callback):
             self._scaler = None
         self._zeroes = self.settings.gradients == "zero" and self._scaler is None
         self._gradients_decide = shares_every_gradient(trainer) and self._scaler is None and not self._zeroes
+        self._masking = set(_non_finite(self._trained_weights(shards=True)))
         self._gate = UpdateGate(trainer, self._see_loss, self._allows)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -109,7 +111,7 @@ class Guard(Callback):
             if total <= self.settings.buffers_mb * 2**20:
                 weights.append((name, weight))
         # With no collective here, all ranks must find the same: so only weights that they share.
-        if type(trainer.strategy).__name__ != "FSDPStrategy" and (bad := _first_non_finite(weights)):
+        if type(trainer.strategy).__name__ != "FSDPStrategy" and (bad := self._first_spoiled(weights)):
             self._diverge(completed_steps(trainer), f"the update left the weight {bad} non-finite")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -128,6 +130,13 @@ class Guard(Callback):
         named = (pair for pair in self._model.named_parameters() if not torch.nn.parameter.is_lazy(pair[1]))
         trained = ((name, one) for name, one in named if one.requires_grad and (shards or not is_sharded(one)))
         return [(name, local(one.detach())) for name, one in trained]
+
+    def _first_spoiled(self, weights: list[tuple[str, Tensor]]) -> str | None:
+        """A weight that began with infinities holds them on purpose, as a CRF's forbidden transitions do."""
+        tensors = dict(weights)
+        return next(
+            (name for name in _non_finite(weights) if name not in self._masking or tensors[name].isnan().any()), None
+        )
 
     def _see_loss(self, loss: Tensor) -> None:
         if self._step is None:
@@ -210,7 +219,7 @@ class Guard(Callback):
         lost = None
         if step.is_bad:
             self._model.zero_grad(set_to_none=True)
-            if name := _first_non_finite(self._trained_weights(shards=True)):
+            if name := self._first_spoiled(self._trained_weights(shards=True)):
                 lost = f"the weight {name} is not finite"
         if name := self._buffers.beyond_repair():
             lost = lost or f"it poisoned the buffer {name}, which lies beyond guard.buffers_mb and has no copy"
@@ -251,9 +260,9 @@ def _entries(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def _first_non_finite(named: list[tuple[str, Tensor]]) -> str | None:
+def _non_finite(named: list[tuple[str, Tensor]]) -> Iterator[str]:
     pairs = zip(named, norms([tensor for _, tensor in named]), strict=True)
-    return next((name for (name, tensor), norm in pairs if not math.isfinite(norm) and not is_finite(tensor)), None)
+    return (name for (name, tensor), norm in pairs if not math.isfinite(norm) and not is_finite(tensor))
 
 
 @torch.no_grad()
