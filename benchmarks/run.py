@@ -15,8 +15,8 @@ from table import HEADER, Row
 def loading(device):
     import loaders
 
-    for workers in 0, 2:
-        figures = loaders.throughput(workers, rounds=7, clock=time.perf_counter)
+    for workers, rounds in (0, 25), (2, 9):
+        figures = loaders.throughput(workers, rounds, time.perf_counter)
         yield Row(f"Samples per second, {workers} workers / the DataLoader", figures, at_least=0.9)
 
 

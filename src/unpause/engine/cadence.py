@@ -8,8 +8,8 @@ from unpause.config.schema import Cadence, parse_cadence
 
 _FIRST_AUTO_SECONDS = 10.0
 _SHORTEST_AUTO_SECONDS = 5.0
-_AUTO_SHARE = 0.008
-"""Of the time, for saving: under a hundredth, with room for a save that takes longer than the last."""
+_AUTO_SHARE = 0.007
+"""Of the time, for saving: under a hundredth, with room for what the measured cost leaves out."""
 
 
 def falls_on(cadence: Cadence, point: SavePoint) -> bool:
