@@ -5,18 +5,20 @@ python scripts/soak.py [--kills 50] [--seed 0]
 
 import argparse
 import json
+import os
 import random
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.lab import Lab, wait_until
 
 # Wide enough for a save to take a while, with loader workers, validation and a stage after training.
-SETTINGS = ("model.width=200000", "data.num_workers=2", "data.size=40", "checkpoint.every=3", "stages=[fit,test]")
+SETTINGS = ("model.width=20000", "data.num_workers=2", "data.size=40", "checkpoint.every=3", "stages=[fit,test]")
 MONITOR = ("checkpoint.monitor=val/loss", "ema.decay=0.9", "loggers=[csv]")
 STEPS_PER_KILL = 10
 
@@ -33,7 +35,7 @@ def kill_once(lab, command, chance):
     moment = chance.choice(["start", "training", "training", "save", "save"])
     if moment != "start":
         wait_until(lambda: "saves every" in launch.output)
-    time.sleep(chance.uniform(0, 0.4))
+    time.sleep(chance.uniform(0, 0.15))
     if moment == "save":
         wait_until(lambda: any(checkpoints.glob(".step-*")))
     launch.kill()
@@ -52,9 +54,10 @@ def main():
         length = f"trainer.max_steps={options.kills * STEPS_PER_KILL}", "trainer.max_epochs=-1"
         command = "train", "train.yaml", *SETTINGS, *MONITOR, *length, "--run-dir"
         try:
-            lab.run(*command, "straight")
+            undisturbed = lab.start(*command, "straight")
             during_saves = sum(kill_once(lab, (*command, "killed"), chance) for _ in range(options.kills))
             lab.run(*command, "killed")
+            undisturbed.finish()
         finally:
             lab.close()
         lab.assert_same("straight", "killed")

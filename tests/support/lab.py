@@ -75,6 +75,7 @@ class Command:
 
     def kill(self):
         for process in self.processes:
+            process.kill()  # it may not have a group of its own yet
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
