@@ -28,13 +28,18 @@ def files_in(folder):
     return {name.as_posix() for name in names if name.parts[0] != "logs"}
 
 
+def newest_step(checkpoints):
+    return max((int(path.stem[5:]) for path in checkpoints.glob("step-*.ckpt")), default=0)
+
+
 def kill_once(lab, command, chance):
     """Returns whether a checkpoint was half written."""
-    launch = lab.start(*command)
     checkpoints = lab.folder / "killed" / "checkpoints"
+    target = newest_step(checkpoints) + chance.randint(0, 5)
+    launch = lab.start(*command)
     moment = chance.choice(["start", "training", "training", "save", "save"])
     if moment != "start":
-        wait_until(lambda: "saves every" in launch.output)
+        wait_until(lambda: "saves every" in launch.output and newest_step(checkpoints) >= target)
     time.sleep(chance.uniform(0, 0.15))
     if moment == "save":
         wait_until(lambda: any(checkpoints.glob(".step-*")))
@@ -66,6 +71,7 @@ def main():
         launches = json.loads((killed / "run.json").read_text())["launches"]
         assert not any(launch["caveats"] for launch in launches)
         starts = {launch["first_step"] for launch in launches}
+        assert len(starts) > options.kills / 4, "too few launches got as far as a checkpoint"
     print(f"{options.kills} kills, {during_saves} of them with a checkpoint half written.")
     print(f"It resumed from {len(starts) - 1} different steps, and ended identical, with no stray file.")
 
