@@ -132,7 +132,7 @@ def test_killed_rank_of_our_own_leaves_no_orphan_and_no_lease(lab):
 
 @pytest.mark.slow
 def test_killed_first_rank_takes_the_others_with_it(lab):
-    command = lab.start("train", "train.yaml", "trainer.devices=2", "--run-dir", "run", STOP="KILL@3")
+    command = lab.start("train", "train.yaml", "trainer.devices=2", "--run-dir", "run", STOP="KILL@5")
     command.finish(-9)
     wait_until(lambda: not command.survivors())
     assert ": exact" in lab.train("run", "trainer.devices=2")
