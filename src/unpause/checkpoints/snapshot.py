@@ -7,10 +7,13 @@ import io
 import mmap
 import sys
 from collections import OrderedDict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from unpause.errors import Failed
 
 _ALIGNMENT = 64
 _COPY_THREADS = 4
@@ -18,6 +21,12 @@ _PIECE_BYTES = 8 * 2**20
 _SMALL_BYTES = 2**18
 _MADV_WIPEONFORK = 18  # Linux; the mmap module has no name for it
 _IMMUTABLE = {str, int, float, bool, bytes, type(None), torch.dtype, torch.device, torch.Size}
+
+
+class _StorageKey(NamedTuple):
+    device: torch.device
+    address: int
+    size: int
 
 
 class Snapshots:
@@ -41,29 +50,28 @@ class Snapshots:
         pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         snapshot = _copy_structure(checkpoint, pairs, {})
         # One copy for each storage, so that tied weights stay tied and are written once.
-        storages = {_storage_key(source): source.untyped_storage() for source, _ in pairs}
+        keys = [_storage_key(source) for source, _ in pairs]
         offsets, size = {}, 0
-        for key, storage in storages.items():
+        for key in dict.fromkeys(keys):
             offsets[key] = size
-            size += -(-storage.nbytes() // _ALIGNMENT) * _ALIGNMENT
-        gpus = {device for device, _ in storages if device.type == "cuda"}
+            size += -(-key.size // _ALIGNMENT) * _ALIGNMENT
+        gpus = {key.device for key in offsets if key.device.type == "cuda"}
         memory = self._reserve(size, pinned=bool(gpus))
+        start = _address(memory)
+        moves = [(start + at, key.address, key.size) for key, at in offsets.items() if key.device.type == "cpu"]
 
-        copies, moves = {}, []
-        with contextlib.ExitStack() as side_streams:
+        copies = {}
+        with _moving_bytes(moves), contextlib.ExitStack() as side_streams:
             for device in gpus:
                 self._enter_side_stream(device, side_streams)
-            for key, storage in storages.items():
-                target = torch.frombuffer(memory, dtype=torch.uint8, count=storage.nbytes(), offset=offsets[key])
-                copies[key] = target.untyped_storage()
-                if storage.device.type == "cpu":
-                    moves.append((target.data_ptr(), storage.data_ptr(), storage.nbytes()))
-                else:
-                    source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-                    target.copy_(source, non_blocking=source.is_cuda)
-        _move_bytes(moves)
-        for source, placeholder in pairs:
-            placeholder.set_(copies[_storage_key(source)], int(source.storage_offset()), source.shape, source.stride())
+            for key, (source, placeholder) in zip(keys, pairs, strict=True):
+                if key not in copies:
+                    target = torch.frombuffer(memory, dtype=torch.uint8, count=key.size, offset=offsets[key])
+                    copies[key] = target.untyped_storage()
+                    if key.device.type != "cpu":
+                        whole = torch.empty(0, dtype=torch.uint8, device=key.device).set_(source.untyped_storage())
+                        target.copy_(whole, non_blocking=whole.is_cuda)
+                placeholder.set_(copies[key], int(source.storage_offset()), source.shape, source.stride())
         return snapshot
 
     def wait(self) -> float:
@@ -102,32 +110,47 @@ class Snapshots:
         self._is_unused = False
         if pinned and self._pinned_at is None:
             # torch's own pinned allocator would round each tensor up to a power of two.
-            address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(self._memory), 0))
+            address = _address(self._memory)
+            try:
+                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(self._memory), 0))
+            except torch.cuda.CudaError as error:  # the next kernel would report it again, so there is no going on
+                raise Failed(
+                    f"Cannot pin {size // 2**20:,} MB of memory for saves in the background ({error})."
+                    " Add checkpoint.background=false."
+                ) from None
             self._pinned_at = address
         return self._memory
 
 
-def _move_bytes(moves: list[tuple[int, int, int]]) -> None:
-    """Each is a target address, a source address and a length. Training waits, so its cores are free.
+@contextlib.contextmanager
+def _moving_bytes(moves: list[tuple[int, int, int]]) -> Iterator[None]:
+    """Each is a target address, a source address and a length. Threads copy them while the block runs.
 
-    Torch's own copy would use one of them under torchrun, which sets OMP_NUM_THREADS=1.
+    Training waits, so its cores are free. Torch's own copy would use one under torchrun, which sets OMP_NUM_THREADS=1.
     """
     pieces = [
         (target + start, source + start, min(_PIECE_BYTES, size - start))
         for target, source, size in moves
         for start in range(0, size, _PIECE_BYTES)
     ]
-
-    def move(some: list[tuple[int, int, int]]) -> None:
-        for piece in some:
-            ctypes.memmove(*piece)
-
     # Each call lets go of the interpreter's lock, and over small pieces threads would only fight for it.
-    move([piece for piece in pieces if piece[2] < _SMALL_BYTES])
-    if large := [piece for piece in pieces if piece[2] >= _SMALL_BYTES]:
-        with ThreadPoolExecutor(_COPY_THREADS, "unpause-copy") as threads:
-            list(threads.map(move, (large[at::_COPY_THREADS] for at in range(_COPY_THREADS))))
+    small = [piece for piece in pieces if piece[2] < _SMALL_BYTES]
+    large = [piece for piece in pieces if piece[2] >= _SMALL_BYTES]
+    with ThreadPoolExecutor(_COPY_THREADS, "unpause-copy") as threads:
+        shares = [threads.submit(_move, large[at::_COPY_THREADS]) for at in range(min(_COPY_THREADS, len(large)))]
+        _move(small)
+        yield
+        for share in shares:
+            share.result()
+
+
+def _move(pieces: list[tuple[int, int, int]]) -> None:
+    for piece in pieces:
+        ctypes.memmove(*piece)
+
+
+def _address(memory: mmap.mmap) -> int:
+    return torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
 
 
 def _with_room(size: int) -> int:
@@ -138,16 +161,19 @@ def _allocate(size: int) -> mmap.mmap:
     if sys.platform != "linux":
         return mmap.mmap(-1, size)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Huge pages make the first copy quick. Shared with forked loader workers, every page would fault again.
-    for advice in mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK:
-        with contextlib.suppress(OSError):
-            memory.madvise(advice)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # makes the first copy quick
+    # Shared with forked loader workers, every page would fault again, and a GPU would write to the page left behind.
+    try:
+        memory.madvise(_MADV_WIPEONFORK)
+    except OSError:  # Linux before 4.14
+        memory.madvise(mmap.MADV_DONTFORK)
     return memory
 
 
-def _storage_key(tensor: torch.Tensor) -> tuple[torch.device, tuple[int, int]]:
+def _storage_key(tensor: torch.Tensor) -> _StorageKey:
     storage = tensor.untyped_storage()
-    return tensor.device, (storage.data_ptr(), storage.nbytes())
+    return _StorageKey(tensor.device, storage.data_ptr(), storage.nbytes())
 
 
 def _copy_structure(value: Any, pairs: list[tuple[torch.Tensor, torch.Tensor]], memo: dict[int, Any]) -> Any:

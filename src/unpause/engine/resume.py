@@ -135,7 +135,8 @@ class Resumption:
     def _check_starting_values(self) -> None:
         """An attribute that training has moved on comes back, whatever the config now starts it at."""
         if self._objects_changed:
-            before, now = self._own["starting_values"], self._state.attributes.starting_values()
+            attributes = self._state.attributes
+            before, now = self._own["starting_values"], attributes.starting_values(attributes.capture())
             if undone := [name for name in now if before.get(name, now[name]) != now[name]]:
                 raise without_effect(f"Training has already changed {name_some(undone)}", str(self._job.folder))
 

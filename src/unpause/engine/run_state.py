@@ -108,7 +108,7 @@ class RunState:
             "hardware": self.hardware(),
             "layout": self.layout(),
             "initial": self.initial,
-            "starting_values": self.attributes.starting_values(),
+            "starting_values": self.attributes.starting_values(own["attributes"]),
             "reads_limit": self.reads_limit,
             "unrepeatable": sorted(self.unrepeatable),
             "counters": saving.fit_counters(trainer),

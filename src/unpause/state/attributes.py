@@ -107,12 +107,13 @@ class Attributes:
         """The names of what differs from the baseline."""
         return [entry_name(name, key) for name, key, watch in self._changes() if not self._entries.is_kept(watch, key)]
 
-    def starting_values(self) -> dict[str, object]:
-        """For the attributes that have changed, the number or text that each held at the baseline."""
+    def starting_values(self, captured: Plain) -> dict[str, object]:
+        """For the attributes in a capture, the number or text that each held at the baseline."""
         found = {
             entry_name(name, key): watch.baseline.get(key)
-            for name, key, watch in self._changes()
-            if isinstance(watch, Fields)
+            for name, keys in captured.items()
+            if isinstance(watch := self._watches.get(name), Fields)
+            for key in keys
         }
         return {name: value for name, value in found.items() if type(value) in (bool, int, float, str)}
 
