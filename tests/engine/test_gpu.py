@@ -61,6 +61,18 @@ def test_resume_is_exact_with_the_default_kernels(tmp_path, model, strategy):
             torch.distributed.destroy_process_group()
 
 
+def test_dropout_between_recurrent_layers_resumes_exactly(tmp_path):
+    class Recurrent(Model):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.LSTM(1, 8, num_layers=2, dropout=0.5, batch_first=True)
+
+        def loss(self, batch):
+            return self.net(batch[1][..., None])[0].square().mean()
+
+    assert_exact_from_every_save_point(tmp_path, Recurrent, Data, trainer=GPU | {"deterministic": True})
+
+
 def resume(tmp_path, model, trainer, then=()):
     options = {"checkpoint": {"every": 3}}
     straight = unpause.fit(model, Data, run_dir=tmp_path / "straight", trainer=TRAINER | trainer, **options)

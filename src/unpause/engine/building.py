@@ -152,6 +152,8 @@ def build_trainer(
     settings = {key: value for key, value in config.trainer.items() if key not in _OURS}
     if on_gpu and settings.get("deterministic") is None and settings.get("benchmark") is None:
         settings["deterministic"] = "warn"
+        # With deterministic kernels torch also fills every new tensor, which costs a kernel each and mends nothing.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     has_bar = any(derives_from(callback, "ProgressBar") for callback in callbacks)
     settings["enable_progress_bar"] = has_bar and settings.get("enable_progress_bar") is not False
     if any(derives_from(callback, "Checkpoint") for callback in callbacks):

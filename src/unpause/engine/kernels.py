@@ -1,9 +1,11 @@
-"""GPU kernels that are not deterministic, which torch reveals only by a warning when one runs."""
+"""GPU kernels that would not repeat themselves after a resume."""
 
 import contextlib
 import re
 import warnings
 from typing import Any
+
+import torch
 
 from unpause import terminal
 from unpause.bridge.internals.loops import replaced
@@ -12,7 +14,8 @@ _WARNING = re.compile(r"(.{1,60}?) (does not have a deterministic implementation
 
 
 def noting_unrepeatable(kernels: set[str]) -> contextlib.AbstractContextManager[None]:
-    """Adds their names to the set."""
+    """Adds the names of those that are not deterministic, which torch reveals only by a warning when one runs."""
+    warnings.filterwarnings("default", _WARNING.pattern)  # research code often silences all warnings
     show = warnings.showwarning
 
     def note(message: Warning | str, *details: Any, **more: Any) -> None:
@@ -26,3 +29,15 @@ def noting_unrepeatable(kernels: set[str]) -> contextlib.AbstractContextManager[
             )
 
     return replaced(warnings, "showwarning", note)
+
+
+def has_cudnn_dropout(model: torch.nn.Module, device: torch.device) -> bool:
+    """cuDNN keeps the dropout between a recurrent net's layers in a state of its own, which cannot be saved."""
+    return device.type == "cuda" and any(
+        isinstance(layer, torch.nn.RNNBase) and layer.dropout > 0 and layer.num_layers > 1 for layer in model.modules()
+    )
+
+
+def reseed_cudnn_dropout(device: torch.device) -> None:
+    """Torch seeds that state anew from the generator whenever the generator was set, as it is in a resume."""
+    torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)

@@ -1,5 +1,6 @@
 """What happens at a save point: the ranks agree, in one all-reduce, whether to save, pause or requeue."""
 
+import functools
 import time
 from typing import Any
 
@@ -8,6 +9,7 @@ from unpause.bridge.internals import logged, loops
 from unpause.bridge.internals.loops import SavePoint
 from unpause.checkpoints.retention import Shelf
 from unpause.config.schema import Checkpoint, parse_cadence
+from unpause.engine import kernels
 from unpause.engine.cadence import Timetable, falls_on
 from unpause.engine.job import Job
 from unpause.engine.progress import Progress
@@ -66,12 +68,18 @@ class SavePoints:
         if signalled:
             wishes.save = False
             terminal.say(f"Saving step {point.step}, on signal USR1.")
+        if self._has_cudnn_dropout:
+            kernels.reseed_cudnn_dropout(self._trainer.strategy.root_device)
         if pause:
             self.paused_by = self.pause_reason() or REQUEUE
             loops.leave_loop(self._trainer)
         if debugger:
             self._debug()
         self._progress.tick()
+
+    @functools.cached_property
+    def _has_cudnn_dropout(self) -> bool:
+        return kernels.has_cudnn_dropout(self._trainer.lightning_module, self._trainer.strategy.root_device)
 
     def pause_reason(self) -> str | None:
         """A collective. Any other reason wins over a requeue, so that a cancelled job stays cancelled."""

@@ -72,7 +72,10 @@ class Generators:
 @contextlib.contextmanager
 def generators_kept() -> Iterator[None]:
     """Whatever the block draws or seeds, the global generators are afterwards as they were."""
-    generators = Generators(torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else "cpu")
+    if torch.cuda.is_initialized():
+        generators = Generators(torch.device("cuda", torch.cuda.current_device()))
+    else:
+        generators = Generators("mps" if torch.backends.mps.is_available() else "cpu")
     before = generators.capture()
     try:
         yield

@@ -1,5 +1,6 @@
 """Lightning's checkpoint dictionary, without Lightning's way of writing it."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,12 @@ def load_again(trainer: Any, path: Path) -> dict[str, Any]:
     connector.restore_datamodule()
     connector.restore_callbacks()
     connector.restore_precision_plugin_state()
-    connector.restore_optimizers_and_schedulers()
+    with contextlib.ExitStack() as hooks:
+        for optimizer in trainer.optimizers:
+            # Or the device would have to hold the old state and the new at once.
+            if type(optimizer).__module__.startswith("torch.optim."):
+                hooks.enter_context(optimizer.register_load_state_dict_pre_hook(lambda one, _: one.state.clear()))
+        connector.restore_optimizers_and_schedulers()
     checkpoint = connector._loaded_checkpoint
     connector.resume_end()
     return checkpoint
