@@ -1,6 +1,8 @@
 """What repeatable loading costs, as ratios to peers that are measured in turn. Run it alone: it prints them."""
 
 import argparse
+import functools
+import itertools
 import statistics
 import time
 
@@ -15,6 +17,7 @@ from unpause.data.seeking import SeekingFeed
 from unpause.state.attributes import Attributes
 
 LIMIT_BYTES = 16 << 20
+_EPOCH = 400
 
 
 class Crops(Dataset):
@@ -50,20 +53,33 @@ def timed(action, clock):
 
 
 def throughput(workers, rounds, clock):
-    """Samples per second over one epoch, to those of the DataLoader itself."""
-    loader = DataLoader(Crops(32 * (400 if workers else 100)), 32, shuffle=True, num_workers=workers)
+    """Samples per second over one epoch, start and end included, to those of the DataLoader itself."""
+    loader = DataLoader(Crops(32 * _EPOCH), 32, shuffle=True, num_workers=workers)
     feed = feed_for(loader)
+    # Workers would load ahead during the other's turn, so with them a turn is the whole epoch.
+    turn = _EPOCH + 1 if workers else 20
 
     def theirs():
-        for _ in loader:
-            pass
+        yield from loader
 
     def ours():
         feed.begin([0, 0], len(loader))
-        while feed.next() is not END:
+        while (batch := feed.next()) is not END:
+            yield batch
+
+    def take_turn(batches):
+        for _ in itertools.islice(batches, turn):
             pass
 
-    return [timed(theirs, clock) / timed(ours, clock) for _ in range(rounds)]
+    figures = []
+    for number in range(rounds):
+        epochs = theirs(), ours()
+        seconds = dict.fromkeys(epochs, 0.0)
+        for _ in range(_EPOCH // turn + 1):
+            for batches in epochs[:: 1 if number % 2 else -1]:
+                seconds[batches] += timed(functools.partial(take_turn, batches), clock)
+        figures.append(seconds[epochs[0]] / seconds[epochs[1]])
+    return figures
 
 
 def late_resume(rounds, clock):
