@@ -187,6 +187,39 @@ def test_skipped_step_does_not_poison_the_average(tmp_path):
     assert len(averages) == 8 and all(tensor.isfinite().all() for tensor in averages.values())
 
 
+@pytest.mark.parametrize("settings", [{}, {"start": 2}, {"source": "net", "into": "ema_net"}])
+def test_infinities_in_a_weight_or_a_buffer_stay_infinities(settings, tmp_path):
+    class Masking(Twins):
+        def __init__(self):
+            super().__init__()
+            for net in self.net, self.ema_net:
+                net.forbidden = nn.Parameter(torch.tensor([0.0, -torch.inf]), requires_grad=net is self.net)
+                net.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
+
+        def loss(self, x):
+            return super().loss(x) + (self.net.forbidden + self.net.mask).logsumexp(0)
+
+    weights = Weights()
+    checkpoint = saved(fitted(Masking, EMA(decay=0.9, warmup=False, **settings), weights), tmp_path)
+    first, *later = (state["net.forbidden"] for state in weights.states[settings.get("start", 0) :])
+    torch.testing.assert_close(checkpoint["ema_state_dict"]["net.forbidden"], average_of(later, 0.9, first))
+    assert not any(tensor.isnan().any() for tensor in checkpoint["state_dict"].values())
+
+
+def test_model_whose_state_dict_takes_no_arguments_is_averaged(tmp_path):
+    class Partial(Ramp):
+        def state_dict(self):
+            return super().state_dict()
+
+    assert 0 < saved(fitted(Partial, EMA()), tmp_path)["ema_state_dict"]["weight"] < 6
+
+
+def test_source_that_does_not_train_is_named(capsys):
+    fitted(Twins, EMA(source="net", into="ema_net"))
+    fitted(Twins, EMA(source="ema_net", into="net"))
+    assert capsys.readouterr().err.count("ema.source is ema_net, which has no trainable weights") == 1
+
+
 def test_mistakes_are_refused_with_the_fix():
     with pytest.raises(Refused, match=r"no submodule nett\. Did you mean net\?"):
         fitted(Twins, EMA(source="nett"))

@@ -88,6 +88,15 @@ def test_buffer_that_is_replaced_at_each_step_is_put_back_and_a_mask_is_left_alo
     assert trainer.lightning_module.mask.isinf().all()
 
 
+def test_expanded_buffer_beside_a_poisoned_one_is_left_alone():
+    def model():
+        net = Net([3])
+        net.net[1].register_buffer("grid", torch.ones(1).expand(4))
+        return net
+
+    assert is_finite(fitted(model, Guard()))
+
+
 def test_poisoned_buffer_without_a_copy_ends_the_run():
     with pytest.raises(Diverged, match=r"step 3: .*net\.1\.running_var.*buffers_mb"):
         fitted(partial(Net, [3]), Guard(buffers_mb=25 / 2**20))
@@ -252,19 +261,20 @@ def test_settings_are_checked():
 
 @pytest.mark.gpu
 def test_guard_adds_one_synchronisation_to_a_step_on_a_gpu(recwarn):
-    def synchronisations(*callbacks):
+    def synchronisations(batches, *callbacks):
         recwarn.clear()
         trainer = plain_trainer(*callbacks, accelerator="cuda", devices=1, logger=False, limit_val_batches=0)
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            trainer.fit(Net(batches=20))
+            trainer.fit(Net(batches=batches))
         finally:
             torch.cuda.set_sync_debug_mode("default")
         return sum("synchroniz" in str(warning.message) for warning in recwarn)
 
     warnings.simplefilter("always")
-    synchronisations()
-    assert synchronisations(Guard()) - synchronisations() == 20
+    synchronisations(1)
+    short, long = (synchronisations(batches, Guard()) - synchronisations(batches) for batches in (10, 30))
+    assert long - short == 20
 
 
 @pytest.mark.gpu
@@ -274,11 +284,13 @@ def test_bad_step_is_skipped_on_a_gpu(precision):
     assert is_finite(trainer) and trainer.logger.values("guard/skipped") == [1]
 
 
-def test_weight_that_began_with_infinities_is_not_taken_for_divergence(tmp_path):
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])
+def test_weight_that_began_with_infinities_is_not_taken_for_divergence(hook, tmp_path):
     class Forbidding(Net):
         def __init__(self):
             super().__init__([3])
-            self.transitions = nn.Parameter(torch.tensor([0.0, 1.0, -torch.inf]))
+            self.transitions = nn.Parameter(torch.zeros(3))
+            setattr(self, hook, lambda: self.transitions.data[2:].fill_(-torch.inf))
 
         def loss(self, x):
             return super().loss(x) + self.transitions.logsumexp(0)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from unpause.bridge.internals.foreach import lerp_all
 from unpause.bridge.ranks import current_ranks
+from unpause.callbacks.finite import non_finite
 from unpause.callbacks.kept_buffers import STATISTICS
 from unpause.callbacks.shards import is_sharded, local, reshard
 from unpause.errors import Refused, did_you_mean
@@ -27,6 +28,8 @@ class _Entry:
     average: Tensor | None = None
     raw: Tensor | None = None
     """The weight itself, while the average stands in its place."""
+    has_infinities: bool = False
+    """On purpose, as a CRF's forbidden transitions do."""
 
     @property
     def weight(self) -> Any:
@@ -57,6 +60,17 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
 
 
+def _keys_by_identity(model: nn.Module) -> dict[int, list[str]]:
+    try:
+        stored = model.state_dict(keep_vars=True)
+    except TypeError:  # Lightning lets a model override it with no arguments
+        stored = nn.Module.state_dict(model, keep_vars=True)
+    keys: dict[int, list[str]] = {}
+    for key, tensor in stored.items():
+        keys.setdefault(id(tensor), []).append(key)
+    return keys
+
+
 def check_structure(model: nn.Module, source: str | None, into: str | None) -> None:
     sources = _tensors(submodule(model, source, "ema.source"))
     if into is None:
@@ -77,9 +91,7 @@ class Averages:
     def __init__(self, model: nn.Module, source: str | None, into: str | None, on_cpu: bool) -> None:
         reshard(model)
         self._model, self._on_cpu = model, on_cpu
-        keys: dict[int, list[str]] = {}
-        for key, tensor in model.state_dict(keep_vars=True).items():
-            keys.setdefault(id(tensor), []).append(key)
+        keys = _keys_by_identity(model)
         entries: dict[int, _Entry] = {}
         root = submodule(model, source, "ema.source")
         for name, tensor in _tensors(root).items():
@@ -92,31 +104,34 @@ class Averages:
         self._waiting = [entry for entry in self._entries if entry.can_be_averaged]
         self._copied = [entry for entry in self._entries if into is not None and not entry.can_be_averaged]
 
+    @property
+    def has_weights(self) -> bool:
+        return any(entry.attribute not in STATISTICS for entry in self._averaged)
+
     @torch.no_grad()
     def begin(self, saved: Mapping[str, Tensor], fresh: bool) -> None:
         """Takes the saved averages, and starts the others from the weights. `fresh` also overwrites `into`."""
         for entry in self._entries:
             if fresh and entry.receiver is not None:
                 entry.received.copy_(local(entry.weight))
-            if entry.keys[0] in saved:
-                self._add(entry, saved[entry.keys[0]])
-        self._waiting = [entry for entry in self._waiting if entry.average is None]
+        self._add([entry for entry in self._entries if entry.keys[0] in saved], saved)
         self.add_unfrozen()
 
     @torch.no_grad()
     def add_unfrozen(self) -> None:
         """Until now the average of such a weight was the weight."""
         if thawed := [entry for entry in self._waiting if entry.is_changing]:
-            for entry in thawed:
-                self._add(entry, None)
-            self._waiting = [entry for entry in self._waiting if entry.average is None]
+            self._add(thawed, {})
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
         averages, weights = [], []
         for entry in self._averaged:
             average, weight = local(entry.average), local(entry.weight)
-            if (average.dtype, average.device) == (weight.dtype, weight.device):
+            if entry.has_infinities:  # lerp would subtract one from another, which makes NaN
+                weight = weight.to(average)
+                average.copy_(torch.where(weight.isinf() | average.isinf(), weight, average.lerp(weight, 1 - decay)))
+            elif (average.dtype, average.device) == (weight.dtype, weight.device):
                 averages.append(average)
                 weights.append(weight)
             else:  # one at a time, so that no second copy of the model is made
@@ -163,19 +178,23 @@ class Averages:
         wholes = ((entry, _whole(entry.raw, entry.weight)) for entry in self._averaged if entry.raw is not None)
         return {key: whole for entry, whole in wholes for key in entry.keys}
 
-    def _add(self, entry: _Entry, saved: Tensor | None) -> None:
+    def _add(self, entries: list[_Entry], saved: Mapping[str, Tensor]) -> None:
+        for entry in entries:
+            entry.average = self._first_average(entry, saved.get(entry.keys[0]))
+        for entry in non_finite([(entry, local(entry.weight)) for entry in entries]):
+            entry.has_infinities = True
+        self._averaged += entries
+        self._waiting = [entry for entry in self._waiting if entry.average is None]
+
+    def _first_average(self, entry: _Entry, saved: Tensor | None) -> Tensor:
         weight = local(entry.weight.detach())
         dtype = torch.promote_types(weight.dtype, torch.float32)
         device = torch.device("cpu") if self._on_cpu else weight.device
-        if saved is None:
-            value = weight if entry.receiver is None else entry.received
-        else:
-            value = _own_part(saved, entry.weight)
         if entry.receiver is not None and (entry.received.dtype, entry.received.device) == (dtype, device):
-            entry.average = entry.received  # a resume has loaded it with the model
-        else:
-            entry.average = value.to(device, dtype, copy=True)
-        self._averaged.append(entry)
+            return entry.received  # a resume has loaded it with the model
+        if saved is not None:
+            return _own_part(saved, entry.weight).to(device, dtype, copy=True)
+        return (weight if entry.receiver is None else entry.received).to(device, dtype, copy=True)
 
 
 def _whole(part: Tensor, like: Any) -> Tensor:

@@ -8,8 +8,10 @@ import torch
 from pytorch_lightning import Callback
 from torch import Tensor
 
+from unpause import terminal
 from unpause.bridge.internals.extra_evaluation import precede_evaluations
 from unpause.bridge.internals.steps import completed_steps, ends_step
+from unpause.bridge.namespace import derives_from
 from unpause.callbacks.averages import Averages, check_structure
 from unpause.callbacks.settings import checked_section
 from unpause.errors import Refused
@@ -46,7 +48,7 @@ class EMA(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
-        if type(strategy).__name__ == "FSDPStrategy" or getattr(strategy, "zero_stage_3", False):
+        if derives_from(strategy, "FSDPStrategy") or getattr(strategy, "zero_stage_3", False):
             raise Refused(
                 f"ema cannot read the flattened weights of {type(strategy).__name__}. Shard with"
                 " ModelParallelStrategy and fully_shard, or set ema=null."
@@ -76,7 +78,10 @@ class EMA(Callback):
         if self._averages is None or not ends_step(trainer):
             return
         self._averages.add_unfrozen()
-        since_start = completed_steps(trainer) + 1 - self.settings.start
+        step, source = completed_steps(trainer) + 1, self.settings.source
+        if step == 1 and source is not None and not self._averages.has_weights and trainer.is_global_zero:
+            terminal.warn(f"ema.source is {source}, which has no trainable weights. Name the submodule that trains.")
+        since_start = step - self.settings.start
         if since_start <= 0:
             self._averages.update(decay=0.0)
         elif since_start % self.settings.every == 0:

@@ -1,7 +1,6 @@
 """Skips steps that are not finite, and ends a run that has diverged."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +14,10 @@ from unpause.bridge.internals.epoch_totals import Totals, epoch_totals, undo_non
 from unpause.bridge.internals.foreach import norms
 from unpause.bridge.internals.gradient_sharing import shares_every_gradient
 from unpause.bridge.internals.steps import completed_steps, ends_step
+from unpause.bridge.namespace import derives_from
 from unpause.bridge.ranks import current_ranks
-from unpause.callbacks.kept_buffers import KeptBuffers, is_finite
+from unpause.callbacks.finite import is_finite, non_finite
+from unpause.callbacks.kept_buffers import KeptBuffers
 from unpause.callbacks.settings import checked_section
 from unpause.callbacks.shards import is_sharded, local
 from unpause.callbacks.updates import UpdateGate, parameters_of
@@ -55,6 +56,8 @@ class Guard(Callback):
         self._step: _Step | None = None
         self._gate: UpdateGate | None = None
         self._loss_hooks: list[Any] = []
+        self._masking: set[str] | None = None
+        """The weights that began with infinities, and so hold them on purpose. None before the first batch."""
 
     @property
     def state_key(self) -> str:
@@ -75,13 +78,14 @@ class Guard(Callback):
             self._scaler = None
         self._zeroes = self.settings.gradients == "zero" and self._scaler is None
         self._gradients_decide = shares_every_gradient(trainer) and self._scaler is None and not self._zeroes
-        self._masking = set(_non_finite(self._trained_weights(shards=True)))
         self._gate = UpdateGate(trainer, self._see_loss, self._allows)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._step = None  # a model that ends an epoch early leaves its step open
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._masking is None:  # no earlier: the model's own start hooks may still set its weights
+            self._masking = set(non_finite(self._trained_weights(shards=True)))
         if self._step is None:
             self._step = _Step(epoch_totals(trainer))
             self._buffers.copy()
@@ -103,7 +107,7 @@ class Guard(Callback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """An update can overflow on finite gradients. Reading all weights would slow a save, on the CPU only."""
-        if self._gate is None:
+        if self._masking is None:
             return
         weights, total = [], 0
         for name, weight in sorted(self._trained_weights(), key=lambda pair: pair[1].nbytes):
@@ -111,7 +115,7 @@ class Guard(Callback):
             if total <= self.settings.buffers_mb * 2**20:
                 weights.append((name, weight))
         # With no collective here, all ranks must find the same: so only weights that they share.
-        if type(trainer.strategy).__name__ != "FSDPStrategy" and (bad := self._first_spoiled(weights)):
+        if not derives_from(trainer.strategy, "FSDPStrategy") and (bad := self._first_spoiled(weights)):
             self._diverge(completed_steps(trainer), f"the update left the weight {bad} non-finite")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -123,7 +127,7 @@ class Guard(Callback):
     def _stop_watching(self) -> None:
         if self._gate is not None:
             self._gate.remove()
-        self._gate = self._step = None
+        self._gate = self._step = self._masking = None
         self._remove_loss_hooks()
 
     def _trained_weights(self, shards: bool = False) -> list[tuple[str, Tensor]]:
@@ -132,11 +136,8 @@ class Guard(Callback):
         return [(name, local(one.detach())) for name, one in trained]
 
     def _first_spoiled(self, weights: list[tuple[str, Tensor]]) -> str | None:
-        """A weight that began with infinities holds them on purpose, as a CRF's forbidden transitions do."""
-        tensors = dict(weights)
-        return next(
-            (name for name in _non_finite(weights) if name not in self._masking or tensors[name].isnan().any()), None
-        )
+        tensors, masking = dict(weights), self._masking or ()
+        return next((name for name in non_finite(weights) if name not in masking or tensors[name].isnan().any()), None)
 
     def _see_loss(self, loss: Tensor) -> None:
         if self._step is None:
@@ -258,11 +259,6 @@ def _entries(gradient: Tensor) -> Tensor:
     if type(gradient) is not Tensor:
         gradient = local(gradient)
     return gradient.coalesce().values() if gradient.is_sparse else gradient
-
-
-def _non_finite(named: list[tuple[str, Tensor]]) -> Iterator[str]:
-    pairs = zip(named, norms([tensor for _, tensor in named]), strict=True)
-    return (name for (name, tensor), norm in pairs if not math.isfinite(norm) and not is_finite(tensor))
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from unpause.bridge.internals.fields import module_tables
 from unpause.bridge.internals.foreach import copy_all
+from unpause.callbacks.finite import is_finite
 from unpause.callbacks.shards import local
 
 STATISTICS = ("running_mean", "running_var")
@@ -31,10 +32,6 @@ class Buffer(NamedTuple):
         if tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_meta:
             return None
         return local(tensor) if tensor.dtype in _FLOATS and tensor.layout is torch.strided else None
-
-
-def is_finite(tensor: Tensor) -> bool:
-    return bool(tensor.isfinite().all())
 
 
 class KeptBuffers:
@@ -81,9 +78,11 @@ class KeptBuffers:
         ]
         owners = {buffer.owner for buffer in poisoned}
         for buffer, now, copy in rows:
-            if buffer.owner in owners and now.shape == copy.shape:
+            if buffer.owner not in owners or torch.equal(now, copy):  # some, such as expanded ones, cannot be written
+                continue
+            if now.shape == copy.shape:
                 now.copy_(copy)
-            elif buffer.owner in owners:
+            else:
                 buffer.table[buffer.key] = copy.clone()
         return [buffer.name for buffer in poisoned]
 
