@@ -136,6 +136,30 @@ def test_media_never_changes_training_even_when_it_fails(fails, tmp_path, capsys
     assert (errors.count("log_images failed (ValueError: on purpose)"), errors.count("Traceback")) == (5 * fails, fails)
 
 
+def test_batch_into_which_the_step_put_its_outputs_is_shown(tmp_path):
+    class Keeping(Net):
+        def training_step(self, batch, batch_idx):
+            batch.append(self.net(batch[0]))
+            return batch[1].sum()
+
+    fitted(Keeping, Media(tmp_path, every=6))
+    assert steps(tmp_path, "train") == [6]
+
+
+@pytest.mark.parametrize(
+    ("images", "size"),
+    [
+        (np.zeros((6, 8, 4), np.uint8), (8, 6)),
+        (np.zeros((6, 8, 1), np.uint8), (8, 6)),
+        ([np.zeros((6, 8, 4), np.uint8)] * 2, (18, 6)),
+        ([torch.zeros(6, 8)] * 3, (18, 14)),
+        (torch.zeros(1, 8, 4, 4), (4, 4)),
+    ],
+)
+def test_channels_are_told_from_rows_and_from_the_pictures_of_a_list(images, size, tmp_path):
+    assert Image.open(save_image(images, tmp_path / "picture.png")).size == size
+
+
 def test_model_without_the_method_gets_one_warning(tmp_path, capsys):
     fitted(Ramp, Media(tmp_path, every=1))
     assert capsys.readouterr().err.count("Ramp has no log_images") == 1
@@ -210,7 +234,7 @@ def test_heat_map_colours_rise_with_the_values_and_match_its_bar(tmp_path):
 
 
 def test_save_image_lays_out_a_grid_with_captions(tmp_path):
-    path = save_image(torch.zeros(3, 3, 8, 8), tmp_path / "new/grid.png", columns=3, captions=["a", "b", "c"], zoom=4)
+    path = save_image(torch.zeros(3, 3, 8, 8), tmp_path / "new/grid.png", columns=3, captions=np.arange(3), zoom=4)
     assert Image.open(path).size == (100, 46)
     with pytest.raises(ValueError, match="2 captions for 3 images"):
         save_image(torch.zeros(3, 3, 8, 8), path, captions=["a", "b"])

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from pytorch_lightning import Callback
 
 from unpause import terminal
@@ -111,7 +112,7 @@ class Media(Callback):
                 # The same noise each time, so that pictures differ only by what the model has learnt.
                 seed_all("media", occasion.split, occasion.suffix, trainer.global_rank)
                 model.eval()
-                values = model.log_images(copy.deepcopy(batch), **self._arguments(model, occasion.split))
+                values = model.log_images(_copy_of(batch), **self._arguments(model, occasion.split))
                 if values is not None and not isinstance(values, Mapping):
                     raise TypeError(f"it must return a dict of names and tensors, not a {type(values).__name__}")
                 if values and trainer.is_global_zero:
@@ -135,6 +136,13 @@ class Media(Callback):
         details = "" if summary in self._failures else "\n" + "".join(traceback.format_exception(error)).rstrip()
         self._failures.add(summary)
         terminal.warn(f"Step {occasion.step}: log_images failed ({summary}). The run goes on.{details}")
+
+
+def _copy_of(batch: Any) -> Any:
+    try:
+        return copy.deepcopy(batch)
+    except RuntimeError:  # the step has put computed tensors into it
+        return copy.deepcopy(apply_to_collection(batch, torch.Tensor, torch.Tensor.detach))
 
 
 def _among_first(batch_idx: int, limit: int | None) -> bool:

@@ -64,7 +64,10 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Image.Image):
         return torch.from_numpy(np.array(value.convert("RGB"))).permute(2, 0, 1)
     if isinstance(value, list | tuple) and value:
-        return torch.stack([as_tensor(item) for item in value])
+        items = [as_tensor(item) for item in value]
+        # Three grey pictures are not the channels of one.
+        are_grey = items[0].ndim == 2 and not isinstance(value[0], list | tuple)
+        return torch.stack(items)[:, None] if are_grey else torch.stack(items)
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
     return torch.from_numpy(np.array(value))
@@ -75,8 +78,8 @@ def as_batch(images: Tensor) -> Tensor:
     if images.ndim == 3 and images.shape[0] in (1, 3, 4):
         images = images[None]
     elif images.ndim == 3:
-        images = images.permute(2, 0, 1)[None] if images.shape[2] == 3 else images[:, None]
-    elif images.ndim == 4 and images.shape[1] > 4 and images.shape[3] == 3:
+        images = images.permute(2, 0, 1)[None] if images.shape[2] in (1, 3, 4) else images[:, None]
+    elif images.ndim == 4 and images.shape[3] in (1, 3, 4) and min(images.shape[1:3]) > 4:
         images = images.permute(0, 3, 1, 2)
     if images.ndim != 4 or images.numel() == 0:
         raise ValueError(f"cannot draw a tensor of shape {tuple(images.shape)}; a batch of images is (B, C, H, W)")
@@ -106,12 +109,12 @@ def grid(
     if captions is not None and len(captions) != count:
         raise ValueError(f"there are {len(captions)} captions for {count} images")
     columns = min(count, columns or math.ceil(math.sqrt(count)))
-    across, down = width + _GAP, height + _GAP + (_CAPTION_HEIGHT if captions else 0)
+    across, down = width + _GAP, height + _GAP + (0 if captions is None else _CAPTION_HEIGHT)
     sheet = Image.new("RGB", (columns * across - _GAP, math.ceil(count / columns) * down - _GAP), _BACKGROUND)
     for at, cell in enumerate(pixels):
         left, top = at % columns * across, at // columns * down
         sheet.paste(Image.fromarray(cell.numpy()).resize((width, height), Image.Resampling.NEAREST), (left, top))
-        if captions:
+        if captions is not None:
             strip = Image.new("RGB", (width, _CAPTION_HEIGHT), _BACKGROUND)
             ImageDraw.Draw(strip).text((1, 0), " ".join(str(captions[at]).split()), "white", ImageFont.load_default(11))
             sheet.paste(strip, (left, top + height))
