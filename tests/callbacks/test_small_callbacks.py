@@ -88,6 +88,11 @@ def test_gradient_norms_are_those_before_clipping(norm):
     assert len(logger.values("grad_norm/net.0")) == 3
 
 
+def test_skipped_step_has_no_gradient_norm():
+    norms = fitted(partial(Net, [3]), Guard(), GradientNorms()).logger.values("grad_norm/total")
+    assert len(norms) == len(set(norms)) == 5
+
+
 @pytest.mark.parametrize("settings", [{}, {"call": "data.train_dataset.shared_epoch.set_value"}])
 def test_dataset_is_told_its_epoch(settings):
     data = Data()
@@ -121,6 +126,7 @@ def test_stages_take_effect_before_the_loaders_are_built():
             partial(Stages, [{"epochs": 5}, {"data.batch_sise": 2}]),
             r"stage 2: data has no batch_sise\. Did you mean data\.batch_size",
         ),
+        (partial(Stages, [{"epochs": 1}, {"model.global_step": 2}]), r"model\.global_step cannot be set"),
         (partial(Stages, [{"resolution": 2}]), "starts with model. or data."),
         (partial(Stages, [{"data.batch_size": 2}, {}]), "stage 1: epochs must be a whole number"),
         (partial(Stages, []), "must be a list"),

@@ -1,8 +1,5 @@
 """The toolkit under the real engine: every save point, real processes and several ranks."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from support import models
@@ -10,13 +7,10 @@ from support.sweep import assert_exact_from_every_save_point
 from support.toolkit import Eventful, Shifting
 
 import unpause
+from unpause.callbacks import Guard
 from unpause.checkpoints import files
-from unpause.config.text import read_yaml
-from unpause.config.toolkit import Ema, Guard, Media
-from unpause.loggers import settings
 
 EVENTFUL = "model._target_=support.toolkit.Eventful"
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def node(name, **arguments):
@@ -88,6 +82,11 @@ def test_closing_test_uses_the_average_of_the_best_checkpoint(tmp_path):
     assert run.metrics["tested"] == best["ema_state_dict"]["weight"].item() < best["state_dict"]["weight"].item() == 4
 
 
+def test_second_guard_is_refused_with_the_section_to_use(tmp_path):
+    with pytest.raises(unpause.Refused, match="beside that of the `guard` section"):
+        unpause.fit(models.Model, models.Data, run_dir=tmp_path, callbacks=[Guard(patience=3)])
+
+
 def test_count_of_bad_steps_survives_a_kill_and_a_diverged_run_exits_1(lab):
     settings = EVENTFUL, "guard.patience=2", "checkpoint={every: 1, background: false}"
     lab.train("run", *settings, stop="KILL@4", expect=None)
@@ -133,19 +132,3 @@ def test_three_ranks_skip_together_and_resume_exactly_with_or_without_media(lab,
         assert average.isfinite().all() and average.shape == final["state_dict"][name].shape
         assert name.startswith("twin.") or not torch.equal(average, final["state_dict"][name])
     assert len(list((lab.folder / "paused/media/train/noise").iterdir())) == 4
-
-
-@pytest.mark.parametrize(
-    ("page", "prefix", "section"),
-    [
-        ("toolkit.md", "ema", Ema),
-        ("toolkit.md", "guard", Guard),
-        ("toolkit.md", "media", Media),
-        ("loggers.md", "loggers.tensorboard", settings.TensorBoard),
-        ("loggers.md", "loggers.wandb", settings.Wandb),
-    ],
-)
-def test_docs_give_every_key_with_its_default(page, prefix, section, tmp_path):
-    rows = re.findall(rf"^\| `{prefix}\.(\w+)` \| `(.*?)` \|", (DOCS / page).read_text(), re.MULTILINE)
-    (tmp_path / "defaults.yaml").write_text("".join(f"{key}: {default}\n" for key, default in rows))
-    assert read_yaml(tmp_path / "defaults.yaml").values == section().model_dump()

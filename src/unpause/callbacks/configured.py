@@ -1,5 +1,7 @@
 """The callbacks that a config switches on."""
 
+from collections.abc import Mapping
+
 from pytorch_lightning import Callback
 
 from unpause.callbacks.ema import EMA
@@ -7,6 +9,7 @@ from unpause.callbacks.guard import Guard
 from unpause.callbacks.learning_rate import LearningRate
 from unpause.callbacks.media import Media
 from unpause.config.schema import Config
+from unpause.errors import Refused
 
 
 def from_config(config: Config) -> list[Callback]:
@@ -21,4 +24,15 @@ def from_config(config: Config) -> list[Callback]:
         callbacks.append(EMA(**config.ema.model_dump()))
     if config.media is not None:
         callbacks.append(Media(**config.media.model_dump()))
+    _refuse_doubles(config, [type(callback).__name__ for callback in callbacks])
     return [*callbacks, LearningRate()]
+
+
+def _refuse_doubles(config: Config, kinds: list[str]) -> None:
+    for name, node in config.callbacks.items():
+        package, _, kind = str(node.get("_target_") if isinstance(node, Mapping) else "").rpartition(".")
+        if package.startswith("unpause.callbacks") and kind in kinds:
+            raise Refused(
+                f"callbacks.{name} is a second {kind}, beside that of the `{kind.lower()}` section."
+                " Remove it, and put its settings in that section."
+            )

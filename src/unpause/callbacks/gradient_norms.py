@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning import Callback
 from torch import Tensor
 
-from unpause.bridge.internals.steps import completed_steps
+from unpause.bridge.internals.steps import completed_steps, current_step
 from unpause.callbacks.parameter_counts import by_submodule
 from unpause.callbacks.settings import checked_count
 from unpause.callbacks.shards import is_sharded
@@ -23,6 +23,7 @@ class GradientNorms(Callback):
             raise Refused(f"GradientNorms: norm must be a positive number or inf, not {norm!r}.")
         self.norm = math.inf if norm == "inf" else float(norm)
         self.depth = checked_count(depth, "GradientNorms: depth")
+        self._row: dict[str, Tensor] = {}
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         every = trainer.log_every_n_steps
@@ -39,8 +40,15 @@ class GradientNorms(Callback):
         scale = scaler.get_scale() if scaler is not None and optimizer.defaults.get("fused") else 1.0
         for name, values in groups.items():
             if values:
-                total = self._norm_of(torch.stack([value.to(values[0].device) for value in values])) / scale
-                pl_module.log(f"{prefix}/{name}", total, on_step=True, on_epoch=False, batch_size=1)
+                stacked = torch.stack([value.to(values[0].device) for value in values])
+                self._row[f"{prefix}/{name}"] = self._norm_of(stacked) / scale
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Not through `self.log`, which would repeat the last norm in a step that has no update."""
+        if self._row:
+            row, self._row = {name: norm.item() for name, norm in self._row.items()}, {}
+            for logger in trainer.loggers:
+                logger.log_metrics(row, current_step(trainer))
 
     def _norm_of(self, tensor: Any) -> Tensor:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor

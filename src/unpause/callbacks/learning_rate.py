@@ -7,6 +7,7 @@ from pytorch_lightning import Callback
 
 from unpause.bridge.internals.epoch_totals import logged_in_training
 from unpause.bridge.internals.steps import completed_steps
+from unpause.bridge.namespace import derives_from
 
 
 def named_rates(optimizers: list[Any]) -> dict[str, float]:
@@ -29,7 +30,7 @@ class LearningRate(Callback):
         every = trainer.log_every_n_steps
         if not every or (completed_steps(trainer) + 1) % every:
             return
-        if any(type(callback).__name__ == "LearningRateMonitor" for callback in trainer.callbacks):
+        if any(derives_from(callback, "LearningRateMonitor") for callback in trainer.callbacks):
             return
         taken = logged_in_training(trainer, but_from="on_train_batch_start")
         # In float32, 0.001 would be logged as 0.0010000000474974513. Apple's GPUs have nothing wider.

@@ -1,6 +1,6 @@
 """Dotted paths into the model and the datamodule, such as data.train_set.size."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unpause.errors import Refused, did_you_mean
@@ -22,12 +22,20 @@ class Path:
         """Only what exists can be set: a mistyped name would otherwise change nothing, unnoticed."""
         self.get(trainer)
         holder, name = self._follow(trainer, len(self._parts) - 1), self._parts[-1]
-        if isinstance(holder, MutableMapping) and name in holder:
-            holder[name] = value
+        if isinstance(holder, Mapping) and name in holder:
+            holder[name] = value  # type: ignore[index]
         elif isinstance(holder, Sequence) and name.isdigit():
             holder[int(name)] = value  # type: ignore[index]
         else:
             setattr(holder, name, value)
+
+    def check_settable(self, trainer: Any) -> None:
+        """Sets it to what it is. A tuple's item and a property with no setter can only be read."""
+        value = self.get(trainer)
+        try:
+            self.set(trainer, value)
+        except (AttributeError, TypeError) as error:
+            raise Refused(f"{self._user}: {self.text} cannot be set ({error}). Name what it is made from.") from None
 
     def _follow(self, trainer: Any, length: int) -> Any:
         found = trainer.lightning_module if self._parts[0] == "model" else trainer.datamodule

@@ -40,7 +40,7 @@ class Stages(Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         for settings in self._stages.values():
             for path, _ in settings:
-                path.get(trainer)  # a mistake in a late stage is refused now
+                path.check_settable(trainer)  # a mistake in a late stage is refused now
         self._apply(trainer, 0)  # for the sanity check
         if self.reload:
             trainer.reload_dataloaders_every_n_epochs = 1
