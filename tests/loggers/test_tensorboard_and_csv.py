@@ -1,9 +1,12 @@
 import csv
 import json
+import re
 import sys
+from pathlib import Path
 
 import pytest
 from support import models
+from support.sweep import TRAINER, copy_as_killed_after
 from support.toolkit import Rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as PluginAccumulator
@@ -11,6 +14,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 import unpause
 from unpause import loggers
 from unpause.config.load import check_config
+from unpause.config.text import read_yaml
+from unpause.loggers import settings
 from unpause.loggers.csv import CsvCopy
 from unpause.runs.folder import RunFolder
 
@@ -98,6 +103,27 @@ def test_csv_follows_its_source_row_by_row(tmp_path):
     assert target.read_text().splitlines() == ['step,epoch,a,"b,c"', "1,,1,", "2,,2,nan", "3,,3,0", "3,,4,"]
 
 
+def test_csv_does_not_follow_rows_that_a_resume_drops(tmp_path, monkeypatch):
+    class Announcing(models.Model):
+        def on_fit_start(self):
+            for logger in self.loggers:
+                logger.log_metrics({}, 0)
+
+    monkeypatch.setattr("unpause.loggers.csv._SECONDS_BETWEEN_UPDATES", -1)
+    sections = {"trainer": TRAINER, "loggers": ["csv"], "checkpoint": {"every": 2, "keep": 9}}
+    straight = unpause.fit(Announcing, models.Data, run_dir=tmp_path / "straight", **sections).folder
+    resumed = copy_as_killed_after(straight, 2, tmp_path / "resumed")
+    unpause.fit(Announcing, models.Data, run_dir=resumed, **sections)
+    assert (resumed / "metrics.csv").read_text() == (straight / "metrics.csv").read_text()
+
+
+def test_tensorboards_marks_do_not_grow_with_the_launch(tmp_path, monkeypatch):
+    monkeypatch.setattr("unpause.loggers.tensorboard._MARKS_KEPT", 2)
+    sections = {"trainer": TRAINER, "loggers": ["tensorboard"], "checkpoint": {"every": 1}}
+    unpause.fit(models.Model, models.Data, run_dir=tmp_path, **sections)
+    assert 2 <= len((tmp_path / "logs/tensorboard/checkpoints.jsonl").read_text().splitlines()) <= 3
+
+
 def test_any_other_logger_gets_the_same_steps(tmp_path):
     class Steps(Rows):
         def log_metrics(self, metrics, step=None):
@@ -145,3 +171,11 @@ def test_missing_package_is_refused_with_the_extra_to_install(tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(unpause.Refused, match="pip install wandb"):
         build(tmp_path, {"wandb": {}})
+
+
+@pytest.mark.parametrize("name", ["tensorboard", "wandb"])
+def test_docs_give_every_key_with_its_default(name, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/loggers.md").read_text()
+    rows = re.findall(rf"^\| `loggers\.{name}\.(\w+)` \| `(.*?)` \|", page, re.MULTILINE)
+    (tmp_path / "defaults.yaml").write_text("".join(f"{key}: {default}\n" for key, default in rows))
+    assert read_yaml(tmp_path / "defaults.yaml").values == settings.BUILT_IN[name]().model_dump()

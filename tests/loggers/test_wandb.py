@@ -44,18 +44,18 @@ def values(items):
 
 def test_launches_share_one_run_with_the_config_the_steps_and_the_media(lab):
     settings = "model._target_=support.toolkit.Writing", "media.every=6"
-    logger = "loggers.wandb={project: tests, mode: offline}"
+    logger = "loggers.wandb={project: tests, mode: offline, name: run-b, suffix: -b}"
     lab.train("run", *settings, logger, stop="TERM@5", expect=75)
     assert "W&B failed" not in lab.train("run", *settings, logger)
     lab.train("plain", "model._target_=support.toolkit.Eventful")
     lab.assert_same("plain", "run")
 
-    stored = json.loads((lab.folder / "run/logs/wandb.json").read_text())[""]
+    stored = json.loads((lab.folder / "run/logs/wandb.json").read_text())["-b"]
     written = [
         record for path in sorted(lab.folder.glob("run/logs/wandb/offline-run-*/*.wandb")) for record in records(path)
     ]
     starts = [record.run for record in written if record.HasField("run")]
-    assert [(one.run_id, one.project, one.display_name) for one in starts] == [(stored, "tests", "run")] * 2
+    assert [(one.run_id, one.project, one.display_name) for one in starts] == [(stored, "tests", "run-b")] * 2
     config = {key: value for record in written for key, value in values(record.config.update).items()}
     assert config["trainer"]["max_epochs"] == 3 and config["width"] == 8
     history = [values(record.history.item) for record in written if record.HasField("history")]

@@ -93,6 +93,7 @@ class Csv:
         super().__init__()
         self._folder = folder
         self._copy = CsvCopy(folder.metrics, folder.path / "metrics.csv")
+        self._is_settled = False
         self._lock = threading.Lock()
         self._updated = time.monotonic()
 
@@ -104,8 +105,12 @@ class Csv:
         pass
 
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
-        if time.monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES:
+        if self._is_settled and time.monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES:
             self.close()
+
+    def settle(self, resumed: bool) -> None:
+        """Until now, metrics.jsonl may have held the rows of steps that will run again."""
+        self._is_settled = True
 
     @rank_zero_only
     def close(self, failed: bool = False) -> None:

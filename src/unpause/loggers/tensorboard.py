@@ -39,6 +39,7 @@ class TensorBoard:
         self._earlier: list[Path] = []
         """The event files of other launches."""
         self._is_settled = self._is_broken = False
+        self._marks_added = 0
 
     @property
     def log_dir(self) -> str:
@@ -71,6 +72,9 @@ class TensorBoard:
                 lengths = {str(path.relative_to(self._events)): path.stat().st_size for path in self._event_files()}
                 with self._marks.open("ab") as marks:
                     marks.write(encode_row({"point": self._point(step), "lengths": lengths}))
+                self._marks_added += 1
+                if self._marks_added % _MARKS_KEPT == 0:  # a long launch may save every few seconds
+                    self._keep_newest(list(read_rows(self._marks)))
 
     def settle(self, resumed: bool) -> None:
         """The launch can no longer be refused, and metrics.jsonl ends where the run goes on."""
@@ -133,15 +137,17 @@ class TensorBoard:
         ends = [at for at, mark in enumerate(marks) if mark.get("point") == point]
         if not ends:
             return False
-        kept = marks[: ends[-1] + 1][-_MARKS_KEPT:]
-        lengths = kept[-1]["lengths"]
+        lengths = marks[ends[-1]]["lengths"]
         for path in self._event_files():
             if (length := lengths.get(str(path.relative_to(self._events)))) is None:
                 path.unlink()
             elif path.stat().st_size > length:
                 os.truncate(path, length)
-        write_text(self._marks, b"".join(map(encode_row, kept)).decode())
+        self._keep_newest(marks[: ends[-1] + 1])
         return True
+
+    def _keep_newest(self, marks: list[dict[str, Any]]) -> None:
+        write_text(self._marks, b"".join(map(encode_row, marks[-_MARKS_KEPT:])).decode())
 
     def _point(self, step: int) -> list[int]:
         """A step has two save points when it ends an epoch. The length of metrics.jsonl tells them apart."""

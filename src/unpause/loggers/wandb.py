@@ -72,7 +72,7 @@ class Wandb:
         self._folder.logs.mkdir(parents=True, exist_ok=True)
         arguments = {
             **options.model_dump(include={"project", "entity", "group", "job_type", "notes"}),
-            "name": (options.name or self._folder.path.name) + options.suffix,
+            "name": (options.name or self._folder.path.name).removesuffix(options.suffix) + options.suffix,
             "tags": options.tags or None,
             "id": self._stored_id(),
             "dir": self._folder.logs,
