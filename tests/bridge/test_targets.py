@@ -38,3 +38,27 @@ def test_package_that_the_users_module_lacks_is_named_with_the_line(tmp_path, mo
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(Refused, match=r"'absent_package' \(.*needs_more\.py, line 2\)"):
         import_target("needs_more.Model")
+
+
+def test_module_is_found_by_any_file_name_and_behind_a_class_of_its_name(tmp_path, monkeypatch):
+    (tmp_path / "hiding").mkdir()
+    (tmp_path / "hiding" / "__init__.py").write_text("from .Net import Net")
+    for name in "Net", "3d-net":
+        (tmp_path / "hiding" / f"{name}.py").write_text("class Net: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert import_target("hiding.Net.Net") is import_target("hiding.Net")
+    assert import_target("hiding.3d-net.Net").__module__ == "hiding.3d-net"
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({"_args_": 5}, "model.optimizer._args_ is 5, and it must be a list"),
+        ({"_partial_": "false"}, "must be true or false"),
+        ({"_convert_": "omgaconf"}, "must be all or omegaconf"),
+        ({}, "set model.optimizer._partial_=true"),
+    ],
+)
+def test_mistake_in_how_to_build_is_refused_with_the_fix(more, expected):
+    with pytest.raises(Refused, match=expected):
+        Builder().check({"_target_": "torch.optim.SGD", **more}, "model.optimizer")

@@ -42,7 +42,12 @@ def check_arguments(
     missing = [name for name, parameter in named.items() if parameter.default is parameter.empty and name not in given]
     if missing and complete:
         needed = ", ".join(f"{key}.{name}" for name in missing)
-        raise Refused(f"{where(key)}: {getattr(function, '__name__', key)} needs {needed}. Add it to the config.")
+        fix = "Add it to the config."
+        if key.startswith(("model.", "data.")):
+            owner = key.partition(".")[0]
+            fix += f" If your code supplies it, set {key}._partial_=true; if your code builds the whole node,"
+            fix += f" {owner}._recursive_=false and {owner}._convert_=omegaconf."
+        raise Refused(f"{where(key)}: {getattr(function, '__name__', key)} needs {needed}. {fix}")
 
 
 def _type_hints(function: Callable[..., Any]) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import pkgutil
+import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,15 +17,21 @@ from unpause.bridge.signatures import Where, check_arguments
 from unpause.config.schema import RUN_DIR
 from unpause.errors import Refused, did_you_mean
 
-_DIRECTIVES = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 _AS_OMEGACONF = ("omegaconf", "none")
+_DIRECTIVES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "_partial_": (lambda value: isinstance(value, bool), "true or false"),
+    "_recursive_": (lambda value: isinstance(value, bool), "true or false"),
+    "_args_": (lambda value: isinstance(value, list | tuple), "a list"),
+    # The other words are Hydra's.
+    "_convert_": (lambda value: value in (*_AS_OMEGACONF, "all", "partial", "object"), "all or omegaconf"),
+}
 
 
 def import_target(target: Any, what: str = "_target_") -> Any:
     """The object at a dotted path. `what` starts the message when there is none."""
     if callable(target):
         return target
-    if not isinstance(target, str) or not all(part.isidentifier() for part in target.split(".")) or "." not in target:
+    if not isinstance(target, str) or not re.fullmatch(r"[\w-]+(\.[\w-]+)+", target):
         raise Refused(f"{what} is {target!r}, and it must be a dotted path such as my_package.models.Model.")
     first, *rest = target.split(".")
     found = _import_module(first, target, what)
@@ -36,6 +44,8 @@ def import_target(target: Any, what: str = "_target_") -> Any:
     path = first
     for name in rest:
         inner = getattr(found, name, None)
+        if inner is None and path in sys.modules:  # `from .Net import Net` in a package hides the module Net
+            inner = getattr(sys.modules[path], name, None)
         if inner is None and hasattr(found, "__path__"):
             inner = _import_module(f"{path}.{name}", target, what)
         if inner is None:
@@ -84,6 +94,7 @@ class Builder:
         if not is_node(value):
             children = _children(value)
         else:
+            self._check_directives(value, key)
             arguments = _arguments(value)
             check_arguments(
                 self.target(value, key),
@@ -97,6 +108,12 @@ class Builder:
             children = [*arguments.items(), ("_args_", value.get("_args_"))] if recursive else []
         for name, child in children:
             self.check(child, f"{key}.{name}")
+
+    def _check_directives(self, node: Mapping[str, Any], key: str) -> None:
+        for name, (fits, expected) in _DIRECTIVES.items():
+            if name in node and not fits(node[name]):
+                inner = f"{key}.{name}"
+                raise Refused(f"{self.where(inner)}: {inner} is {node[name]!r}, and it must be {expected}.")
 
     def target(self, node: Mapping[str, Any], key: str) -> Callable[..., Any]:
         path = node["_target_"]
@@ -142,12 +159,8 @@ def is_complaint(error: Exception) -> bool:
     )
 
 
-def build(node: Any) -> Any:
-    return Builder().build(node, "node")
-
-
 def _arguments(node: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in node.items() if name not in _DIRECTIVES}
+    return {name: value for name, value in node.items() if name != "_target_" and name not in _DIRECTIVES}
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:
