@@ -125,6 +125,17 @@ def test_old_model_trains_in_training_mode_throughout():
     assert model.pretrained.training
 
 
+def test_modern_model_with_a_leftover_argument_keeps_its_frozen_modules():
+    class Leftover(Ramp):
+        def on_before_optimizer_step(self, optimizer, optimizer_idx=0):
+            pass
+
+    model = Leftover()
+    model.pretrained = nn.Dropout().eval()
+    fit(model)
+    assert not model.pretrained.training
+
+
 def test_lone_optimizer_leaves_the_default_of_optimizer_idx():
     class Optional(Ramp):
         def training_step(self, batch, batch_idx, optimizer_idx=None):

@@ -13,7 +13,7 @@ from unpause.errors import Refused
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def fit(tmp_path, name="pytorch_lightning", **sections):
+def fit(tmp_path, name="pytorch_lightning", accumulation=1, **sections):
     lightning = importlib.import_module(name)
 
     class Model(lightning.LightningModule):
@@ -30,9 +30,8 @@ def fit(tmp_path, name="pytorch_lightning", **sections):
     settings = {"optimizer": {"_target_": "torch.optim.SGD", "lr": 1.0}, **sections.pop("compat")}
     config = Config(model={}, compat=settings, **sections)
     model, data = Model(), DataModuleFromConfig(batch_size=2, num_workers=0, train=torch.zeros(12))
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=3, logger=False, enable_checkpointing=False, default_root_dir=tmp_path
-    )
+    quiet = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    trainer = lightning.Trainer(**quiet, max_epochs=3, accumulate_grad_batches=accumulation, default_root_dir=tmp_path)
     with compat.prepare(config):
         compat.adapt(model, data, trainer, config)
         trainer.fit(model, data)
@@ -46,6 +45,12 @@ def test_model_gets_the_attributes_that_its_script_set(tmp_path, name):
     model, config = fit(tmp_path, name, compat=settings, lr={"base": 1.0, "accumulation": 2})
     assert (model.per_epoch, model.source, model.trainer.logdir) == (3, model.trainer.datamodule, str(tmp_path))
     assert compat.with_model_monitor(config, model).checkpoint.monitor == "loss"
+
+
+def test_steps_per_epoch_count_both_factors_of_the_accumulation(tmp_path):
+    settings = {"model_attributes": {"per_epoch": "steps_per_epoch"}}
+    model, _ = fit(tmp_path, accumulation=2, compat=settings, lr={"base": 1.0, "accumulation": 3})
+    assert model.per_epoch == 1
 
 
 def test_optimizer_and_plateau_scheduler_come_from_the_config(tmp_path):

@@ -5,6 +5,7 @@ from collections import abc
 from types import ModuleType
 from typing import Any
 
+from unpause.bridge.internals.old_lightning import CLOUD_IO_LOAD, TORCH_SIX
 from unpause.compat.notices import announce
 from unpause.compat.patching import patch_for_run
 
@@ -21,10 +22,11 @@ _MODULES = {
     "PL.metrics.functional": ["torchmetrics.functional"],
     "PL.plugins.training_type": ["PL.strategies"],
     "PL.profiler": ["PL.profilers"],
+    "PL.trainer.supporters": ["PL.utilities.combined_loader"],
     "PL.utilities.apply_func": ["FABRIC.utilities.apply_func", "lightning_utilities.core.apply_func"],
     "PL.utilities.cloud_io": ["FABRIC.utilities.cloud_io"],
     "PL.utilities.distributed": ["PL.utilities.rank_zero", "FABRIC.utilities.distributed"],
-    "torch._six": ["collections.abc", "math"],
+    TORCH_SIX: ["collections.abc", "math"],
 }
 
 _ABSTRACT_TYPES = ("Callable", "Hashable", "Iterable", "Iterator", "Mapping", "MutableMapping", "Sequence", "Sized")
@@ -44,10 +46,14 @@ _NAMES: dict[str, dict[str, Any]] = {
     "PL.loggers.base": {"LightningLoggerBase": "PL.loggers:Logger"},
     "PL.plugins": {"DDPPlugin": "PL.strategies:DDPStrategy", "DeepSpeedPlugin": "PL.strategies:DeepSpeedStrategy"},
     "PL.plugins.training_type": {"DDPPlugin": "PL.strategies:DDPStrategy"},
-    "PL.utilities.cloud_io": {"load": "FABRIC.utilities.cloud_io:_load"},
-    "PL.utilities.seed": {"seed_everything": "PL:seed_everything"},
+    "PL.utilities.cloud_io": {"load": CLOUD_IO_LOAD},
+    "PL.utilities.seed": {
+        "seed_everything": "PL:seed_everything",
+        "pl_worker_init_function": "FABRIC.utilities.seed:pl_worker_init_function",
+    },
+    "PL.utilities.types": {"EPOCH_OUTPUT": list},
     "collections": {name: getattr(abc, name) for name in _ABSTRACT_TYPES},
-    "torch._six": {"string_classes": (str, bytes), "int_classes": int, "container_abcs": abc},
+    TORCH_SIX: {"string_classes": (str, bytes), "int_classes": int, "container_abcs": abc},
 }
 
 MOVED_MODULES = {old.replace("PL", name) for old in _MODULES for name in NAMESPACES}

@@ -9,7 +9,7 @@ from unpause.compat.inspecting import argument_names, is_mentioned, lightning_ba
 from unpause.compat.notices import announce, anything_announced
 from unpause.compat.patching import override
 from unpause.compat.removed_hooks import removed_hooks, revived
-from unpause.compat.signatures import old_hooks, surely_old, translated
+from unpause.compat.signatures import fails_today, old_hooks, surely_old, translated
 
 _EPOCH_ENDS = ("training_epoch_end", "validation_epoch_end", "test_epoch_end")
 
@@ -38,7 +38,8 @@ def shim_old_code(model: Any, data: Any, trainer: Any) -> None:
 
     epoch_ends = {hook: function for hook in _EPOCH_ENDS if (function := own_method(model, hook))}
     keep_outputs = "training_epoch_end" in epoch_ends or any(map(_wants_outputs, (model, *trainer.callbacks)))
-    if turns or epoch_ends or surely_old(old_hooks(model, 0)) or _may_return_results(model):
+    failing = [hook for hook in old_hooks(model, 0) if fails_today(model, hook, 0)]
+    if turns or epoch_ends or surely_old(failing) or _may_return_results(model):
         _train_every_module(model)
     _shim_hooks(model, 0, recall, list(epoch_ends))
     if data is not None:

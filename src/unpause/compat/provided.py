@@ -51,7 +51,7 @@ class StepsPerEpoch(Callback):
                 f"{self._name} is counted from data.datasets['train'], which needs a length, and data.batch_size. "
                 f"This data module lacks one of them. Add it, or remove {self._name} from the compat section."
             ) from None
-        accumulation = max(trainer.accumulate_grad_batches, self._own_accumulation)
+        accumulation = trainer.accumulate_grad_batches * self._own_accumulation
         self._set(samples // (batch_size * trainer.world_size * accumulation))
 
 

@@ -43,10 +43,13 @@ def has_old_signature(instance: Any, hook: str, leading: int) -> bool:
     names = argument_names(function)[leading:]
     if hook == "on_train_batch_end" and names[:1] == ["batch"]:
         return True
-    if any(name in _INDEX_NAMES for name in names):
-        return True
+    return any(name in _INDEX_NAMES for name in names) or fails_today(instance, hook, leading)
+
+
+def fails_today(instance: Any, hook: str, leading: int) -> bool:
+    """A hook that merely keeps an old argument, with a default, may belong to code that runs on today's Lightning."""
     try:
-        inspect.signature(function).bind(None, *[None] * leading, *_TODAY[hook])
+        inspect.signature(getattr(type(instance), hook)).bind(None, *[None] * leading, *_TODAY[hook])
     except TypeError:
         return True
     return False

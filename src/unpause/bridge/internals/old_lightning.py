@@ -5,6 +5,10 @@ from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
+# Private names for compat.moved: a module that torch has dropped, and what `cloud_io.load` is called today.
+TORCH_SIX = "torch._six"
+CLOUD_IO_LOAD = "FABRIC.utilities.cloud_io:_load"
+
 
 def assign_hparams(model: Any, hparams: Any) -> None:
     """`save_hyperparameters` does not serve: it inspects the frame of its caller."""
