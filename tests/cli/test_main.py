@@ -52,6 +52,7 @@ def test_options_and_positionals_mix(capsys):
         ("config train.yaml --max_epoch 3", "Did you mean --max_epochs?"),
         ("config train.yaml --model.lr 3", "model.lr=VALUE"),
         ("config train.yaml --scale_lr maybe", "takes true, false or nothing"),
+        ("config train.yaml --max_epochs=", "--max_epochs: its value is empty"),
         ("config train.yaml --seed x", "--seed"),
     ],
 )

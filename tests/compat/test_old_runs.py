@@ -52,6 +52,10 @@ class Gan(lightning.LightningModule):
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters(), self.learning_rate) for part in (self.maker, self.critic)], []
 """
+SCORING = """
+    def test_step(self, batch, batch_idx):
+        self.log("bias", self.critic.bias.sum())
+"""
 PROJECT = """
 model:
   base_learning_rate: 0.01
@@ -127,6 +131,14 @@ def test_old_run_continues_with_its_optimizer_and_step_and_stays_untouched(lab, 
     assert [state["state"][0]["step"] for state in saved["optimizer_states"]] == [12, 12]
     assert "finished" in lab.run("train", "-r", old_run).lower()
     assert contents(old_run) == before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_old_run_is_tested_on_its_weights_without_being_continued(lab, old_run):
+    (lab.folder / "old_gan.py").write_text(MODEL + SCORING)
+    lab.run("train", "-r", old_run, "-t", "false", "data.params.test.target=old_gan.Noise", "-n", "scored")
+    weights = torch.load(old_run / "checkpoints" / "last.ckpt", weights_only=False)["state_dict"]
+    assert lab.metrics("runs/scored")[-1]["bias"] == pytest.approx(weights["critic.bias"].item())
 
 
 class Counter(pl.LightningModule):

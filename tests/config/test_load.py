@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.configs import native, refusal, request, write
+from support.configs import native, notes, refusal, request, write
 
 from unpause.config.check import known_keys
 from unpause.config.load import check_config, recipe_files
@@ -127,7 +127,9 @@ def test_bad_setting_is_refused_with_file_line_key_and_fix(text, expected):
         ("train.yaml model.sizes.2=1", "a list of 2"),
         ("train.yaml callbacks.early_stoping=null", "Did you mean callbacks.early_stopping?"),
         ("train.yaml sed=1", "command line: unknown key sed. Did you mean seed?"),
+        ("train.yaml 'model.x=[!!bool a]'", "the value of model.x is malformed"),
         ("-r nowhere", "is not a run"),
+        ("-r " + "x" * 300, "too long"),
     ],
     ids=lambda value: value[:30],
 )
@@ -155,6 +157,25 @@ def test_stored_config_reads_back_spelt_the_same():
     for run in "a", "runs/a", "runs/a/checkpoints/last.ckpt":
         assert repr(native(f"-r {run}")) == repr(first)
     assert native("-r a trainer.max_steps=5")["trainer"] == {"max_steps": 5}
+
+
+def test_run_is_found_under_the_named_root_and_by_a_checkpoint_that_it_has_removed():
+    write("logs/a/resolved.yaml", dump_yaml(native("train.yaml")))
+    assert request("-l logs -r a").destination.resume == "logs/a"
+    assert native("-r logs/a/checkpoints/step-00000004.ckpt") == native("train.yaml")
+
+
+def test_variable_is_refused_where_nothing_interpolates_it_any_more():
+    write("runs/a/resolved.yaml", dump_yaml(native("train.yaml")))
+    assert "vars.data.batch_size would change nothing" in refusal("-r a vars.data.batch_size=8")
+
+
+def test_argument_named_class_path_reaches_its_class():
+    assert native("train.yaml data.class_path=classes.txt")["data"]["class_path"] == "classes.txt"
+
+
+def test_name_beside_a_folder_is_said_to_do_nothing():
+    assert "-n does nothing" in notes("train.yaml -n a --run-dir b")
 
 
 def reference():

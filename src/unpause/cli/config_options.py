@@ -32,11 +32,18 @@ def read_request(arguments: argparse.Namespace) -> Request:
     if arguments.resume and arguments.resume_from_checkpoint:
         raise Refused("-r and --resume_from_checkpoint both name what to continue. Keep one of them.")
     resume = arguments.resume or arguments.resume_from_checkpoint or None
-    loaded = _load(arguments, resume)
+    try:
+        resume = resume and _path_of_run(resume, arguments.logdir)
+        loaded = _load(arguments, resume)
+    except OSError as error:
+        raise Refused(f"{error.filename} cannot be read: {error.strerror}.") from None
+    if arguments.run_dir and arguments.name:
+        loaded = dataclasses.replace(loaded, notes=(*loaded.notes, "Warning: -n does nothing beside --run-dir."))
     if arguments.postfix:
         loaded = dataclasses.replace(loaded, stem=loaded.stem + arguments.postfix)
     destination = _destination(arguments, resume, loaded)
-    return Request(loaded, destination, debug=arguments.debug, command=("unpause", *arguments.argv))
+    request = Request(loaded, destination, debug=arguments.debug, command=("unpause", *arguments.argv))
+    return request if "fit" in loaded.config.stages else _with_old_weights(request)
 
 
 def config_words(arguments: argparse.Namespace) -> list[str]:
@@ -53,11 +60,23 @@ def config_words(arguments: argparse.Namespace) -> list[str]:
     return [word for _, word in sorted(zip(places, words, strict=True), key=lambda pair: pair[0])]
 
 
+def _path_of_run(resume: str, logdir: str | None) -> str:
+    """-r also takes a run's name, and a checkpoint that its run has since removed."""
+    from unpause.runs.folder import find_run, local_path
+    from unpause.runs.locate import is_ours, run_of_checkpoint
+
+    path = local_path(resume)
+    if path.exists() or (run_of_checkpoint(path) and is_ours(resume)):
+        return resume
+    if logdir and (local_path(logdir) / path).is_dir():
+        return str(local_path(logdir) / path)
+    return str(find_run(resume).path)
+
+
 def _load(arguments: argparse.Namespace, resume: str | None) -> LoadedConfig:
     from unpause.config import old_runs
     from unpause.config.load import load_config, load_stored
     from unpause.config.sources import is_override
-    from unpause.runs.folder import find_run, runs_root
 
     words = config_words(arguments)
     if resume is None:
@@ -65,10 +84,6 @@ def _load(arguments: argparse.Namespace, resume: str | None) -> LoadedConfig:
     files = [word for word in words if not is_override(word) and not word.startswith("preset:")]
     overrides = [word for word in words if is_override(word)]
     folder = old_runs.old_run_folder(resume)
-    if not Path(resume).expanduser().exists():
-        named = Path(arguments.logdir or runs_root(), resume)
-        folder = named if named.is_dir() else find_run(resume).path
-
     if not (folder / "resolved.yaml").is_file():
         flags = read_flags(arguments, str(old_runs.old_checkpoint(resume)))
         saved = [] if flags.config_path or flags.config_name else old_runs.old_config_files(resume)
@@ -107,7 +122,8 @@ def _destination(arguments: argparse.Namespace, resume: str | None, loaded: Load
 
     asked = loaded.destination
     name = arguments.name + arguments.postfix if arguments.name else None
-    root = arguments.logdir or (None if os.environ.get("UNPAUSE_ROOT") else asked.root)
+    root = arguments.logdir or arguments.trainer_flags.get("default_root_dir")
+    root = root or (None if os.environ.get("UNPAUSE_ROOT") else asked.root)
     if arguments.debug and not resume:
         root = str(local_path(root or os.environ.get("UNPAUSE_ROOT") or ".") / "debug_runs")
     run_dir = arguments.run_dir or (None if name or resume else asked.run_dir)
@@ -115,6 +131,26 @@ def _destination(arguments: argparse.Namespace, resume: str | None, loaded: Load
     if run_dir and not arguments.run_dir and not resume and _holds_an_old_run(Path(run_dir)):
         run_dir, resume = None, run_dir  # The script continued from its own folder without being told to.
     return Destination(run_dir, name, resume, root)
+
+
+def _with_old_weights(request: Request) -> Request:
+    """Another launcher's run is not continued for an evaluation. That needs only its newest weights."""
+    from unpause.config.init import Init
+    from unpause.config.old_runs import old_checkpoint
+    from unpause.runs.locate import is_ours
+    from unpause.runs.successor import successor
+
+    loaded, resume = request.loaded, request.destination.resume
+    if resume is None or is_ours(resume):
+        return request
+    continued = successor(request.destination, resume)
+    if not resume.endswith(".ckpt") and (continued.final.exists() or continued.step_checkpoints()):
+        return dataclasses.replace(request, destination=Destination(run_dir=str(continued.path)))
+    init = {"from": os.path.relpath(old_checkpoint(resume))}
+    config = loaded.config.model_copy(update={"init": Init.model_validate(init)})
+    loaded = dataclasses.replace(loaded, config=config, written={**loaded.written, "init": init})
+    destination = dataclasses.replace(request.destination, resume=None)
+    return dataclasses.replace(request, loaded=loaded, destination=destination)
 
 
 def _holds_an_old_run(folder: Path) -> bool:

@@ -33,6 +33,11 @@ _WITHOUT_EFFECT = {
     "--tsne_epoch_frequency": "the script never read it",
     "--project": "-n names the run, and loggers.wandb.project the W&B project",
 }
+# For the others, 1 and 0 are numbers.
+_TRAINER_SWITCHES = (
+    *("benchmark", "deterministic", "detect_anomaly", "inference_mode", "profiler", "sync_batchnorm", "logger"),
+    *("replace_sampler_ddp", "use_distributed_sampler", *(name for name in CURRENT if name.startswith("enable_"))),
+)
 _TRAINER = [name for name in (*CURRENT, *REMOVED) if name != "resume_from_checkpoint"]
 
 
@@ -52,6 +57,8 @@ class Switch(argparse.Action):
 
 class _TrainerArgument(argparse.Action):
     def __call__(self, parser: Any, arguments: argparse.Namespace, word: Any, flag: str | None = None) -> None:
+        if word == "":
+            raise argparse.ArgumentError(self, "its value is empty")
         if word is not None and _is_config(word):
             arguments.base, word = [*arguments.base, word], None
         arguments.trainer_flags = {**arguments.trainer_flags, self.dest.removeprefix("trainer_"): word or "true"}
@@ -109,13 +116,17 @@ def read_flags(arguments: argparse.Namespace, old_checkpoint: str | None) -> Fla
         if (value := getattr(arguments, flag[2:])) is not None
     }
     settings = [
-        (f"trainer.{name}", _trainer_value(name, word), f"--{name}") for name, word in arguments.trainer_flags.items()
+        (f"trainer.{name}", _trainer_value(name, word), f"--{name}")
+        for name, word in arguments.trainer_flags.items()
+        if name != "default_root_dir"  # It is -l by another name.
     ]
     keys = {flag: key for flag, _, key, _ in _SETTINGS} | {flag: key for flag, key, _ in _SWITCHES}
     for flag in keys.keys() & given.keys():
         value = given[flag]
         if flag == "--scale_lr":
             value = "linear" if value else "none"
+        elif flag == "--enable_tf32":
+            value = value or None  # Without it the script left torch's defaults, which allow it in convolutions.
         elif flag == "--periodic_checkpoint":
             value = f"{value}ep"
         if value != "":  # A job script passes --finetune "$UNSET".
@@ -139,7 +150,7 @@ def read_flags(arguments: argparse.Namespace, old_checkpoint: str | None) -> Fla
 def _trainer_value(name: str, word: str) -> Any:
     from unpause.config.text import parse_value
 
-    if word.lower() in _BOOLEANS and (name == "profiler" or not word.isdigit()):
+    if word.lower() in _BOOLEANS and (name in _TRAINER_SWITCHES or not word.isdigit()):
         return _BOOLEANS[word.lower()]
     try:
         return None if word == "None" else parse_value(word)

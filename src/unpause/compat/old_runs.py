@@ -11,14 +11,12 @@ import torch
 
 from unpause.bridge.internals.foreign_resume import steps_in
 from unpause.checkpoints import files
-from unpause.config.old_runs import old_checkpoint, old_run_folder
+from unpause.config.old_runs import old_checkpoint
 from unpause.config.request import Destination, Request
 from unpause.errors import Refused
 from unpause.runs.files import partial_path, remove
-from unpause.runs.folder import RunFolder, local_path
-from unpause.runs.identity import portable_name, short_hash
 from unpause.runs.lease import holder
-from unpause.runs.locate import locate
+from unpause.runs.successor import successor
 from unpause.weights.unpickling import load_tensors_only
 
 
@@ -38,17 +36,6 @@ def continue_foreign(request: Request) -> Request:
         notes = (*notes, f"Continuing {os.path.relpath(checkpoint)} in {folder}. The old run's files stay as they are.")
     loaded = dataclasses.replace(request.loaded, notes=notes)
     return dataclasses.replace(request, loaded=loaded, destination=Destination(run_dir=str(folder.path)))
-
-
-def successor(destination: Destination, resume: str) -> RunFolder:
-    source, old = local_path(resume), old_run_folder(resume)
-    if destination.run_dir is None and destination.name is None:
-        name = f"{portable_name(old.name)}-continued-{short_hash({'from': os.path.relpath(source)})}"
-        destination = dataclasses.replace(destination, name=name)
-    folder = locate(dataclasses.replace(destination, resume=None), "", {}).folder
-    if folder.path.resolve() == old.resolve():
-        raise Refused(f"{folder} holds the old run, whose files would be overwritten. Choose another folder or name.")
-    return folder
 
 
 def _step_of(checkpoint: Path) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unpause.config.interpolation import RUN_DIR
+from unpause.config.interpolation import RUN_DIR, UNDATED
 from unpause.config.keys import join_key, key_of, lookup, walk
 from unpause.config.sources import COMMAND_LINE
 from unpause.config.text import Document, read_yaml
@@ -156,6 +156,9 @@ def _explain(error: BaseException, tree: Tree, files: Mapping[str, Document]) ->
         hint = did_you_mean(unknown[2], names - {unknown[2]}, unknown[1])
         key = unknown[1] + unknown[2]
         return f"it has no key {key}.{hint * ('Did you' in hint)} To add the key, write +{key}=VALUE."
+    if type(error).__name__ == "OverrideParseException":
+        override = getattr(error, "override", "")
+        return f"Hydra cannot read {override}. Quote a value that holds = or other signs twice: KEY=\"'VALUE'\"."
     return text + (f"\n{str(error.__cause__).splitlines()[0]}" if str(error.__cause__ or "") else "")
 
 
@@ -183,7 +186,7 @@ def resolvers(own: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
             raise ValueError(f"${{hydra:{key}}} has no value here. Set the key itself")
         return value
 
-    return {"hydra": hydra, "now": lambda *pattern: "undated"}
+    return {"hydra": hydra, "now": lambda *pattern: UNDATED}
 
 
 def environment(tree: Tree | None) -> dict[str, str]:

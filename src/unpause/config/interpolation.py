@@ -20,6 +20,8 @@ from unpause.errors import Refused, did_you_mean
 
 RUN_DIR = "${run:dir}"
 """Stands for the run folder in any string. It is filled in when objects are built, so a folder can move."""
+UNDATED = "undated"
+"""Stands for the time of the launch, so that the same command gives the same config."""
 
 Place = tuple[Any, ...]
 _REFERENCE = re.compile(r"\$\{(\.*\w+(?:\.\w+)*)\}")
@@ -92,6 +94,7 @@ class Interpolator:
         self._resolvers: dict[str, Callable[..., Any]] = {
             "oc.env": functools.partial(_variable, {**(environment or {}), **os.environ}),
             "oc.decode": _decode,
+            "oc.create": _decode,
             "eval": _evaluate,
             "div_up": _divide_up,
         }

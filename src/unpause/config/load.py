@@ -12,7 +12,7 @@ from unpause.config.dialects import hydra_style, lightning_cli, target_params
 from unpause.config.dialects.trainer_keys import modernised, settled
 from unpause.config.dialects.translation import Context, Translation, needed
 from unpause.config.interpolation import Interpolator, escaped, without_unresolved
-from unpause.config.keys import join_key, lookup, merged
+from unpause.config.keys import join_key, key_of, lookup, merged
 from unpause.config.preset import Preset, read_presets
 from unpause.config.request import Destination, Flags, LoadedConfig
 from unpause.config.sources import is_override, recipe_files, with_file
@@ -34,12 +34,11 @@ def load_config(arguments: Sequence[str], flags: Flags = _NO_FLAGS) -> LoadedCon
     """Merge files and recipe:NAME from left to right, over any preset:NAME, then apply the overrides among them."""
     overrides = [argument for argument in arguments if is_override(argument)]
     named = [argument for argument in arguments if not is_override(argument)]
-    files = [*flags.saved_configs, *(name for name in named if not name.startswith("preset:"))]
     preset = read_presets([name for name in named if name.startswith("preset:")])
-    # A tree's groups can be chosen only from the tree itself, not from the composed config that an old run saved.
-    if flags.saved_configs and "config_path" in preset.script and overrides:
-        files = files[len(flags.saved_configs) :]
-    flags = preset.complete(flags, with_tree=not (flags.saved_configs and not overrides))
+    # A tree's groups can be chosen only from the tree itself, not from the composed config that a run saved.
+    needs_tree = not flags.saved_configs or any(map(preset.chooses_from_group, overrides))
+    files = [*(() if needs_tree else flags.saved_configs), *(name for name in named if not name.startswith("preset:"))]
+    flags = preset.complete(flags, with_tree=needs_tree)
     if not (named or files or flags.config_path or flags.config_name or flags.config_dir):
         raise Refused("No config is named. Give a YAML file, or try recipe:geoloc.")
     if flags.model and "." not in flags.model.partition(":")[0]:
@@ -49,6 +48,12 @@ def load_config(arguments: Sequence[str], flags: Flags = _NO_FLAGS) -> LoadedCon
 
 def load_stored(resolved_yaml: Path, overrides: Sequence[str] = (), flags: Flags = _NO_FLAGS) -> LoadedConfig:
     """A run's own native config, with overrides. They may be in the style that the run was started in."""
+    for key in map(key_of, overrides):
+        if key.partition(".")[0] == "vars":
+            raise Refused(
+                f"{key} would change nothing, since a run's stored config holds no interpolations. "
+                "Set the keys that use it, or name the run's config files again."
+            )
     stored = read_yaml(resolved_yaml)
     native = Document(escaped(stored.values), {"": str(resolved_yaml)} | stored.origins)
     original_yaml = resolved_yaml.with_name("config.yaml")
@@ -66,6 +71,7 @@ def load_stored(resolved_yaml: Path, overrides: Sequence[str] = (), flags: Flags
 def _load(written: Written, preset: Preset, flags: Flags) -> LoadedConfig:
     dialect = _dialect_of(written, flags)
     document, notes = preset.applied_to(written.document)
+    notes += preset.unknown_options(document)
     origins = preset.document.origins | document.origins
 
     def interpolator(below: dict[str, Any]) -> Interpolator:

@@ -3,14 +3,17 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from unpause.config.dialects.translation import needed
+from unpause.config.hydra_tree import Tree
 from unpause.config.interpolation import Interpolator
-from unpause.config.keys import lookup, merged, nested
+from unpause.config.keys import join_key, key_of, lookup, merged, nested
 from unpause.config.request import Flags, origin_of
 from unpause.config.sources import COMMAND_LINE, read_source, with_file
 from unpause.config.text import Document
+from unpause.errors import Refused, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Preset:
     def reads(self, key: str) -> bool:
         return f"${{{key}}}" in repr((self.script, self.document.values))
 
+    def chooses_from_group(self, override: str) -> bool:
+        folder = self.script.get("config_path")
+        return folder is not None and Tree(Path(folder), "").has_group(key_of(override))
+
     def complete(self, flags: Flags, with_tree: bool) -> Flags:
         """The flags, with those that the script had built in."""
         names = ("config_path", "config_name", "model") if with_tree else ("model",)
@@ -53,6 +60,23 @@ class Preset:
                 values = merged(values, nested(key, rule["used"]))
                 notes.append(f"{origins[0]}: {key} is taken as {rule['used']}, {rule['why']}.")
         return Document(values, written.origins), notes
+
+    def unknown_options(self, written: Document) -> list[str]:
+        """A line about each option that the script did not have. A Namespace would take it without a word."""
+        rule = self.script.get("options")
+        given = lookup(written.values, rule["under"]) if rule else None
+        if not rule or not isinstance(given, dict):
+            return []
+        known, notes = lookup(self.document.values, rule["under"]), []
+        for name, value in given.items():
+            key = join_key(rule["under"], name)
+            where = origin_of(written.origins, key)
+            if value and name in rule["moved"]:
+                raise Refused(f"{where}: {key} would do nothing. Use {rule['moved'][name]}.")
+            if name not in known:
+                hint = did_you_mean(str(name), known, f"{rule['under']}.")
+                notes.append(f"Warning: {where}: preset:{self.name} knows no {key}.{hint * ('Did you' in hint)}")
+        return notes
 
     def resolved(self, interpolator: Interpolator) -> tuple[dict[str, Any], Script]:
         """A value that cannot be resolved is left open, since the user may have set its key."""

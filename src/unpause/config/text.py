@@ -107,7 +107,7 @@ def parse_value(text: str) -> Any:
         return text  # YAML would cut `a #b` short, and read `a: b` as a mapping.
     try:
         return _parse(text)[0]
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, KeyError) as error:
         raise ValueError(getattr(error, "problem", error)) from None
 
 

@@ -9,9 +9,10 @@ from typing import Any
 from unpause.config.dialects.hydra_style import OWN_SECTIONS
 from unpause.config.hydra_tree import Tree, compose, find_tree
 from unpause.config.keys import key_of, lookup, nested
-from unpause.config.request import Flags
+from unpause.config.request import Flags, origin_of
 from unpause.config.sources import COMMAND_LINE, read_source, with_file, with_override
 from unpause.config.text import Document
+from unpause.errors import Refused
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,14 @@ class Written:
 
 def read_written(files: Sequence[str], overrides: Sequence[str], flags: Flags) -> Written:
     documents = [read_source(file) for file in files]
-    if flags.config_path or flags.config_name or flags.config_dir:
+    names_tree = flags.config_path or flags.config_name or flags.config_dir
+    for patch in documents if names_tree else documents[1:]:
+        if isinstance(patch.values.get("defaults"), list):
+            raise Refused(
+                f"{origin_of(patch.origins, 'defaults')}: a defaults list is read only inside a Hydra tree, and this "
+                "file would be merged over the others. Choose it by its group, as in experiment=NAME."
+            )
+    if names_tree:
         tree = find_tree(flags.config_path or flags.config_dir, flags.config_name)
         return _from_tree(tree, documents, overrides, flags)
     if documents and isinstance(documents[0].values.get("defaults"), list):
@@ -69,6 +77,8 @@ def _from_tree(tree: Tree, patches: list[Document], overrides: Sequence[str], fl
 
     choices = lookup(composed.hydra, "runtime.choices", {})
     stem = Path(str(choices.get("experiment") or choices.get("exp") or tree.name)).name.removesuffix(".yaml")
-    typed_folder = lookup(composed.hydra, "run.dir") if "hydra.run.dir" in map(key_of, overrides) else None
-    run_dir = typed_folder if "${" not in str(typed_folder) else None
-    return Written(document, stem, tree, list(composed.document.values), composed.hydra, run_dir, composed.notes)
+    run_dir = str(lookup(composed.hydra, "run.dir")) if "hydra.run.dir" in map(key_of, overrides) else None
+    notes = composed.notes
+    if run_dir and "${" in run_dir:
+        run_dir, notes = None, [*notes, "Warning: hydra.run.dir holds an interpolation, so it chooses no folder."]
+    return Written(document, stem, tree, list(composed.document.values), composed.hydra, run_dir, notes)

@@ -14,6 +14,7 @@ from unpause.runs.folder import RunFolder
 from unpause.runs.identity import chosen_settings
 from unpause.runs.locate import is_ours, locate
 from unpause.runs.plan import Done, Resume, Start
+from unpause.runs.successor import successor
 from unpause.slurm.script import Script
 from unpause.workflows import summary
 from unpause.workflows.orders import order_for_request
@@ -115,8 +116,6 @@ def reserve(request: Request, needs_weights: bool) -> "Opening":
 def _folder_of(request: Request) -> RunFolder:
     destination, loaded = request.destination, request.loaded
     if destination.resume is not None and not is_ours(destination.resume):
-        from unpause.compat.old_runs import successor
-
         return successor(destination, destination.resume)
     return locate(destination, loaded.stem, chosen_settings(loaded.config)).folder
 

@@ -5,6 +5,8 @@ import pytest
 from support.configs import native, notes, refusal, request, write
 
 from unpause.cli.main import main
+from unpause.config.request import Destination
+from unpause.runs.successor import successor
 
 
 @pytest.fixture
@@ -94,6 +96,43 @@ def test_nested_mapping_arrives_as_hydra_would_hand_it_over(template):
     assert native(f"{template} model=large")["model"]["_convert_"] == "omegaconf"
 
 
+@pytest.mark.parametrize(
+    "more", ["callbacks.best.monitor=step", "callbacks.best.save_top_k=-1 +callbacks.best.train_time_interval={a:1}"]
+)
+def test_checkpointing_without_a_native_counterpart_stays_a_callback(template, more):
+    config = native(f"{template} {more}")
+    assert "best" in config["callbacks"] and config["checkpoint"]["monitor"] is None
+
+
+def test_time_in_a_wandb_id_does_not_join_all_runs_into_one(template):
+    write("project/configs/logger/wandb.yaml", "_target_: lightning.pytorch.loggers.WandbLogger\nid: a-${now:%H}")
+    assert native(f"{template} logger=wandb")["loggers"] == {"wandb": {}}
+    assert "logger.id" in notes(f"{template} logger=wandb")
+
+
+def test_typed_output_folder_is_the_run_folder_or_is_said_not_to_be(template):
+    assert request(f"{template} hydra.run.dir=out").destination.run_dir == "out"
+    assert "chooses no folder" in notes(f"{template} hydra.run.dir=out/${{lr}}")
+
+
+def test_other_usual_spellings_are_mapped():
+    write("a.yaml", "defaults: []\nmodel: {_target_: a.M}\ndata_module: {_target_: a.D}\ntest_after_training: true")
+    assert (native("a.yaml")["data"], native("a.yaml")["stages"]) == ({"_target_": "a.D"}, ["fit", "test"])
+
+
+def test_printed_config_says_which_checkpoint_it_leaves_out(template, capsys):
+    assert main(["config", *template.split(), "ckpt_path=a.ckpt"]) == 0
+    assert "-r a.ckpt" in capsys.readouterr().err
+
+
+def test_old_run_keeps_its_saved_config_unless_a_group_is_chosen(s4):
+    write("configs/size/large.yaml", "width: 9")
+    write("old/.hydra/config.yaml", "dataset: {batch_size: 64}\ntrainer: {max_epochs: 2}")
+    write("old/checkpoints/last.ckpt", "")
+    for more, batch_size in ("trainer.max_epochs=5", 64), ("+size=large", 4):
+        assert native(f"{s4} -r old {more}")["model"]["_args_"][0]["dataset"]["batch_size"] == batch_size
+
+
 def test_named_checkpoint_is_continued_by_a_fit_and_loaded_by_a_test(template):
     assert request(f"{template} ckpt_path=a.ckpt").destination.resume == "a.ckpt"
     config = native(f"{template} ckpt_path=a.ckpt train=false")
@@ -109,6 +148,8 @@ def test_named_checkpoint_is_continued_by_a_fit_and_loaded_by_a_test(template):
         ("--config-name trian", "Did you mean --config-name train?"),
         ("model.width=1,2", "cannot be composed"),
         ("model.width=[", "cannot be composed"),
+        ("ckpt_path=epoch=3.ckpt", "KEY=\"'VALUE'\""),
+        ("project/configs/train.yaml", "Choose it by its group"),
         ("-m", "unpause sweep"),
         ("~model._target_", "Add --model CLASS"),
         ("--model my.Model:modl", "Did you mean model?"),
@@ -179,3 +220,7 @@ def test_plonk_preset_adds_the_average_and_takes_the_folder_from_the_config():
     assert asked.destination.run_dir == "saved/a" and "dirpath" not in notes("preset:plonk")
     write("saved/a/last.ckpt", "")
     assert request("preset:plonk").destination.resume == "saved/a"
+    assert native("preset:plonk mode=eval")["init"]["from"] == "saved/a/last.ckpt"
+    continued = successor(Destination(), "saved/a")
+    write(continued.step_checkpoint(9), "")
+    assert request("preset:plonk mode=eval").destination.run_dir == str(continued.path)

@@ -53,3 +53,11 @@ def test_class_that_only_the_script_named_is_asked_for():
     write("cli.yaml", "fit: {seed_everything: true, model: {lr: 1}}")
     assert "model.class_path=" in refusal("cli.yaml")
     assert native("cli.yaml --model my.Model")["model"] == {"_target_": "my.Model", "lr": 1}
+
+
+def test_scheduler_of_noise_is_built_and_one_of_the_rate_is_partial():
+    write("cli.yaml", "model: {class_path: my.Model}")
+    for name, is_partial in ("my.DDPMScheduler", None), ("my.CosineLR", True), ("StepLR", True):
+        assert (
+            native(f"cli.yaml model.scheduler.class_path={name}")["model"]["scheduler"].get("_partial_") is is_partial
+        )

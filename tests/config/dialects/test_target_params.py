@@ -130,6 +130,12 @@ def test_flags_of_a_job_script_keep_their_meaning():
     assert request("-b old.yaml -d -l logs").destination.root == "logs/debug_runs"
 
 
+def test_trainer_flags_take_numbers_as_switches_and_a_root():
+    asked = request("-b old.yaml --benchmark 1 --max_epochs 1 --default_root_dir out --enable_tf32 false")
+    assert repr(asked.loaded.config.trainer) == repr({"benchmark": True, "max_epochs": 1})
+    assert (asked.destination.root, asked.loaded.config.torch.tf32) == ("out", None)
+
+
 def test_switch_leaves_the_word_after_it_alone():
     config = native("-b old.yaml --scale_lr model.params.width=2 --benchmark seed=3")
     assert (config["lr"]["scale"], config["model"]["width"], config["seed"]) == ("linear", 2, 3)

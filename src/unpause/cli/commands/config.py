@@ -28,6 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     loaded = read_request(arguments).loaded
     for note in loaded.notes:
         print(note, file=sys.stderr)
+    if resume := loaded.destination.resume:
+        print(f"The native form has no key for the checkpoint to continue. Train it with -r {resume}", file=sys.stderr)
     native = loaded.config.plain()
     if arguments.json:
         print_json(native)

@@ -36,7 +36,7 @@ def translate(config: Mapping[str, Any], context: Context) -> Translation:
     added = [name for name in out.own if name not in context.tree_keys]
     tree = _without_helpers({name: value for name, value in config.items() if name not in (*added, "hydra")})
 
-    for name in "datamodule", "data":
+    for name in "datamodule", "data_module", "data":
         if lookup(tree, f"{name}._target_"):
             out.set("data", _as_hydra_builds(tree[name]), name)
             break
@@ -138,9 +138,8 @@ def _add_named_callback(name: str, options: dict[str, Any], source: str, context
     elif kind == "timer":
         out.unused.append(source)  # Times go to timings.jsonl.
     else:
-        out.set(
-            f"callbacks.{name}", options, source
-        )  # It may patch a preset's; else it is refused for lack of a class.
+        # It may patch a preset's. Otherwise it is refused for lack of a class.
+        out.set(f"callbacks.{name}", options, source)
 
 
 def _resizing_stage(stage: Any, source: str, context: Context) -> dict[str, Any]:
@@ -178,6 +177,8 @@ def _add_stages(tree: dict[str, Any], out: Translation) -> None:
     elif isinstance(train, bool) or isinstance(tree.get("test"), bool):
         wanted = {"fit": train is not False, "test": tree.get("test") is True}
         out.set("stages", [stage for stage, is_on in wanted.items() if is_on], "test")
+    elif tree.get("test_after_training") is True:
+        out.set("stages", ["fit", "test"], "test_after_training")
     elif tree.get("task_name") == "eval":
         out.set("stages", ["test"], "task_name")
     for key in "ckpt_path", "train.ckpt":

@@ -1,5 +1,6 @@
 """LightningCLI's format: `class_path` and `init_args`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,8 +23,13 @@ _OTHER_SUBCOMMANDS = ("validate", "test", "predict")
 
 
 def recognises(written: Mapping[str, Any]) -> bool:
-    marks = ("seed_everything", "model.class_path", "data.class_path", "optimizer.class_path", "fit.model")
-    return any(lookup(written, key, ...) is not ... for key in marks)
+    has_entry = any(_is_entry(written.get(name)) for name in ("model", "data", "optimizer"))
+    return has_entry or any(lookup(written, key, ...) is not ... for key in ("seed_everything", "fit.model"))
+
+
+def _is_entry(value: Any) -> bool:
+    """Beside `_target_`, `class_path` is an argument like any other."""
+    return isinstance(value, dict) and "class_path" in value and "_target_" not in value
 
 
 def translate(config: Mapping[str, Any], context: Context) -> Translation:
@@ -72,7 +78,7 @@ def _nodes(value: Any, role: str) -> Any:
     if not isinstance(value, dict):
         return value
     rest = dict(value)
-    if "class_path" not in rest:
+    if not _is_entry(rest):
         return {name: _nodes(child, name) for name, child in rest.items()}
     target = str(needed(rest.pop("class_path")))
     if "." not in target and role in _PACKAGES:
@@ -84,7 +90,9 @@ def _nodes(value: Any, role: str) -> Any:
         if isinstance(rest.get(group), dict | None):
             arguments |= rest.pop(group, None) or {}
     # An optimizer or a scheduler cannot be built from its arguments alone, so a model gets a function that builds it.
-    is_partial = target.startswith("torch.optim.") or role in ("optimizer", "lr_scheduler", "scheduler")
+    is_partial = target.startswith("torch.optim.") or role in ("optimizer", "lr_scheduler")
+    # A diffusion model's `scheduler` is for its noise, and is built whole.
+    is_partial |= role == "scheduler" and re.search("LR|(?i:lr_|optim|warmup)", target) is not None
     # As on LightningCLI's own command line, model.lr is short for model.init_args.lr.
     arguments = {name: _nodes(child, name) for name, child in merged(arguments, rest).items()}
     return {"_target_": target, **({"_partial_": True} if is_partial else {}), **arguments}

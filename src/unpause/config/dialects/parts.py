@@ -5,7 +5,7 @@ from typing import Any
 
 from unpause.config.dialects.trainer_keys import modernised
 from unpause.config.dialects.translation import Context, Translation, needed
-from unpause.config.interpolation import RUN_DIR
+from unpause.config.interpolation import RUN_DIR, UNDATED
 from unpause.config.keys import lookup
 from unpause.config.shorthands import by_name
 
@@ -60,10 +60,16 @@ def add_callback(name: str, node: Any, source: str, out: Translation) -> None:
         out.set(f"callbacks.{name}", node, source)
     elif is_lightnings(node, "TQDMProgressBar", "RichProgressBar", "ProgressBar"):
         out.unused.append(source)
-    elif is_lightnings(node, "ModelCheckpoint") and "checkpoint" not in out.sources:
+    elif is_lightnings(node, "ModelCheckpoint") and "checkpoint" not in out.sources and _has_counterpart(node):
         add_model_checkpoint(node, source, out)
     else:
         out.set(f"callbacks.{name}", node, source)
+
+
+def _has_counterpart(node: dict[str, Any]) -> bool:
+    """`checkpoint` neither ranks by Lightning's counters nor keeps a file for good every so many minutes."""
+    keeps_by_time = node.get("save_top_k") == -1 and node.get("train_time_interval") is not None
+    return node.get("monitor") not in ("step", "epoch") and not keeps_by_time
 
 
 def add_model_checkpoint(node: dict[str, Any], source: str, out: Translation) -> None:
@@ -117,6 +123,8 @@ def add_own_logger(kind: str, node: dict[str, Any], source: str, out: Translatio
     if kind == "wandb" and needed(options.pop("offline", False)) and options.get("mode") != "disabled":
         options["mode"] = "offline"
     taken = {name: options.pop(name) for name in _LOGGER_OPTIONS[kind] if name in options}
+    if UNDATED in str(taken.get("id")):  # The time made it unique. Without that, all runs would share one in W&B.
+        options["id"] = taken.pop("id")
     for name in taken.keys() & {"project", "name", "group", "id"}:
         taken[name] = str(needed(taken[name]))
     out.set(f"loggers.{kind}", taken, source)

@@ -5,7 +5,7 @@ from typing import Any
 
 from unpause.config.dialects import parts
 from unpause.config.dialects.translation import SECTIONS, Context, Translation, needed
-from unpause.config.interpolation import RUN_DIR
+from unpause.config.interpolation import RUN_DIR, UNDATED
 from unpause.config.keys import lookup
 from unpause.errors import did_you_mean
 
@@ -14,7 +14,7 @@ VARIABLES = {
     "logdir": RUN_DIR,
     "ckptdir": f"{RUN_DIR}/checkpoints",
     "cfgdir": f"{RUN_DIR}/configs",
-    "now": "undated",
+    "now": UNDATED,
     "resume": "",
     "config": {"model": "${model}", "data": "${oc.select:data}"},
     "lightning_config": "${oc.select:lightning,{}}",

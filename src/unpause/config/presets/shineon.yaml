@@ -1,16 +1,26 @@
-# train.py and test.py of andrewjong/ShineOn-Virtual-Tryon, for the warp model on the VVT data.
+# train.py and test.py of andrewjong/ShineOn-Virtual-Tryon, for the warp and unet_mask models.
 # An option --NAME becomes model.hparams.NAME. To test: stages=test init.from=CHECKPOINT.
 script:
   root: ${model.hparams.experiments_dir}
+  options:
+    under: model.hparams
+    moved:
+      checkpoint: init.from=FILE for its weights, or -r FILE to continue from it
+      distributed_backend: trainer.strategy
+      loglevel: --loglevel
+
+vars:
+  models:
+    warp: {class: models.warp_model.WarpModel, person_inputs: [agnostic, cocopose]}
+    unet_mask: {class: models.unet_mask_model.UnetMaskModel, person_inputs: [agnostic, densepose]}
 
 model:
-  _target_: models.warp_model.WarpModel
+  _target_: ${vars.models.${.hparams.model}.class}
   hparams:
     _target_: argparse.Namespace
     name: unnamed_experiment
     model: warp
     experiments_dir: experiments
-    loglevel: info
     is_train: ${eval:'"fit" in "${stages}"'}
     checkpoint: ${oc.select:init.from,''}
 
@@ -18,6 +28,9 @@ model:
     dataset: vvt
     vvt_dataroot: /data_hdd/fw_gan_vvt
     warp_cloth_dir: null
+    viton_dataroot: data
+    data_list: train_pairs.txt
+    mpv_dataroot: /data_hdd/mpv_competition
     datamode: ${eval:'"train" if ${.is_train} else "test"'}
     no_shuffle: ${eval:'not ${.is_train}'}
     batch_size: 8
@@ -33,7 +46,7 @@ model:
     n_frames_now: ${.n_frames_total}
 
     # network; the script sorted both lists of inputs
-    person_inputs: [agnostic, cocopose]
+    person_inputs: ${vars.models.${.model}.person_inputs}
     cloth_inputs: [cloth]
     ngf: 64
     grid_size: 5
@@ -41,6 +54,7 @@ model:
     self_attn: false
     num_attn: 2
     flow_warp: false
+    pen_flow_mask: 1.0
 
     # training
     lr: 1e-4
@@ -55,7 +69,6 @@ model:
     save_count: 10000
     precision: 16
     gpu_ids: [0]
-    distributed_backend: ddp
 
     # testing
     result_dir: test_results
@@ -88,4 +101,4 @@ state:
 
 loggers: {tensorboard: {}}
 compat: {pass_hparams_to: override_hparams}
-may_change: [model.hparams.workers, model.hparams.loglevel, model.hparams.save_count]
+may_change: [model.hparams.workers, model.hparams.save_count]
