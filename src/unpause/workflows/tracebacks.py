@@ -3,6 +3,7 @@
 import traceback
 from types import TracebackType
 
+from unpause.bridge.internals.wrappers import PASSING_THROUGH
 from unpause.errors import Failed, Refused
 
 _LIBRARIES = ("unpause", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_utilities", "contextlib")
@@ -13,8 +14,8 @@ def first_user_frame(error: BaseException) -> TracebackType | None:
     frame = error.__traceback__
     while frame is not None:
         module = frame.tb_frame.f_globals.get("__name__", "")
-        passing_through = module.startswith(("torch.optim.", "torch.utils._contextlib", "importlib", "_frozen"))
-        if module.startswith("unpause.recipes.") or not (module.partition(".")[0] in _LIBRARIES or passing_through):
+        is_library = module.partition(".")[0] in _LIBRARIES or module.startswith(PASSING_THROUGH)
+        if module.startswith("unpause.recipes.") or not is_library:
             return frame
         frame = frame.tb_next
     return None

@@ -2,7 +2,6 @@
 
 import bdb
 import gc
-import importlib
 import os
 import pickle
 import pkgutil
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from unpause.bridge.internals.wrappers import import_what_optimizers_need
 from unpause.errors import EXIT_FAILED, EXIT_REFUSED, Refused
 from unpause.runs.signals import end_with_parent, listening
 from unpause.workflows.tracebacks import format_error
@@ -42,7 +42,7 @@ def serve() -> Path:
     """Returns only in a child. It answers each line with the child's process id, and then with its exit code."""
     answers, server = os.dup(1), os.getpid()
     os.dup2(2, 1)
-    importlib.import_module("torch._dynamo")  # the first optimizer would
+    import_what_optimizers_need()
     gc.freeze()  # or each child's collections would copy all of these pages
     while line := sys.stdin.buffer.readline():
         path = Path(os.fsdecode(line.removesuffix(b"\n")))

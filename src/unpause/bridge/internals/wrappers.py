@@ -1,0 +1,11 @@
+"""Modules of torch and Python that a caller never names, and so have no public name. Loads without torch."""
+
+import importlib
+
+PASSING_THROUGH = ("torch.optim.", "torch.utils._contextlib", "importlib", "_frozen")
+"""Their frames stand between Lightning and the user's code: an optimizer's step, `no_grad`, an import."""
+
+
+def import_what_optimizers_need() -> None:
+    """The first optimizer of a process would, which takes a second or more."""
+    importlib.import_module("torch._dynamo")
