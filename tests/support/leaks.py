@@ -10,6 +10,7 @@ from support import models
 from torch.utils.data import DataLoader, IterableDataset
 
 calls = itertools.count()
+average = {}
 noise = np.random.default_rng(0)
 
 
@@ -29,9 +30,15 @@ class Model(models.Model):
             return loss * (1 + noise.random())
         if self.fault == "set":
             return loss * (1 + sum(at * ord(letter) for at, letter in enumerate(self.letters)) / 1e5)
+        if self.fault == "average":
+            weight = self.net[0].weight.detach()
+            average["weight"] = (average.get("weight", weight) + weight) / 2
         if self.fault == "timer":
             self.log("seconds", time.perf_counter_ns() % 10**6 / 1e6)
         return loss
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["average"] = dict(average)
 
     def on_load_checkpoint(self, checkpoint):
         if self.fault == "load":

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from unpause.workflows.verify.course import interruptions
-from unpause.workflows.verify.diagnosis import agree, diagnose
+from unpause.workflows.verify.diagnosis import agree, diagnose, dormant
 from unpause.workflows.verify.traces import Trace
 
 KINDS = ("batch", "generators", "outside", "loss", "weights")
@@ -32,6 +32,11 @@ def test_a_batch_that_differs_without_effect_is_no_difference(trace):
     assert agree(trace(), trace(batch=1, generators=3))
 
 
+def test_what_a_resume_loses_without_effect_so_far_is_named_unless_it_differed_before(trace):
+    found = dormant(trace(), trace(batch=2, outside=4), first_resume=3)
+    assert [(one.place.step, one.values) for one in found] == [(6, {"outside": (0, 1)})]
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -50,6 +55,16 @@ def test_what_differs_between_straight_runs_is_no_clue(trace):
     verdict = diagnose(trace(), trace(batch=1, loss=4, timer=1), trace(batch=1, timer=2), [3])
     assert (verdict.finding.cause, verdict.finding.difference.place.step) == ("outside", 4)
     assert verdict.by_the_clock == ["seconds"]
+
+
+def test_a_coarse_timer_that_differs_before_any_resume_is_not_compared(trace):
+    verdict = diagnose(trace(), trace(timer=1), trace(), [3])
+    assert (verdict.finding, verdict.by_the_clock) == (None, ["seconds"])
+
+
+def test_a_metric_that_differs_alone_is_told_from_training_that_differs(trace):
+    assert diagnose(trace(), trace(timer=1), trace(), [1]).trains_alike
+    assert not diagnose(trace(), trace(timer=1, loss=4), trace(), [1]).trains_alike
 
 
 def test_a_difference_before_any_resume_is_the_runs_own(trace):

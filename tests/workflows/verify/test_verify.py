@@ -39,6 +39,7 @@ def test_long_epochs_are_cut_and_the_schedule_keeps_its_length(verify):
     output = verify("model._target_=support.leaks.Scheduled", *settings.split(), "trainer.check_val_every_n_epoch=2")
     assert "15 steps, across 2 epoch ends" in output and "in mid-epoch, just after a validation" in output
     assert "result        exact\n" in output and "again" not in output
+    assert "not restored  in step 15, support.models._batches is count(" in output
 
 
 @slow
@@ -79,6 +80,7 @@ def test_a_timer_is_listed_and_no_logger_or_checkpoint_leaves_the_scratch_folder
         (f"{LEAKY} model.fault=generator", ["the generators", "support.leaks.noise differs"]),
         (f"{LEAKY} model.fault=set", ["differs from itself", "the order of a set"]),
         (f"{LEAKY} model.fault=rounding", ["the resume at step 2", "net.3.weight differs", "does not bring back"]),
+        (f"{LEAKY} model.fault=average", ["the last checkpoint['average']['weight'] differs", "leaks.average differs"]),
         (f"{LEAKY} model.fault=load", ["Traceback", "no such entry", "fails after the resume at step 2"]),
         ("data._target_=support.leaks.DriftingData", ["the data\n", "batch[1]", "leaks.calls", "caveats"]),
     ],

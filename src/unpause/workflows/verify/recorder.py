@@ -10,6 +10,7 @@ from typing import Any
 from unpause.bridge.internals.short_epochs import shorten_epochs
 from unpause.bridge.internals.steps import completed_steps, current_step, ends_step
 from unpause.bridge.targets import named_targets
+from unpause.checkpoints.files import OWN_KEY
 from unpause.runs.provenance import SourceHashes
 from unpause.runs.signals import Wishes
 from unpause.state.generators import Generators
@@ -20,6 +21,8 @@ from unpause.workflows.verify.fingerprints import fingerprint, fingerprints, out
 from unpause.workflows.verify.traces import Orders
 
 _SAVE_SECONDS = 3600
+_NO_RESULTS = ("optimizer_states", "loops", "hyper_parameters", "datamodule_hyper_parameters", OWN_KEY)
+"""Parts of a checkpoint that are compared at each step, or that only serve a resume."""
 
 
 class Recorder(Probe):
@@ -29,6 +32,7 @@ class Recorder(Probe):
         self._sources = SourceHashes(named_targets(trial.request.loaded.config.plain()))
         self._step_begun = 0
         self._is_closing = False
+        self._last_checkpoint: tuple[int, dict[str, Any]] | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -94,11 +98,17 @@ class Recorder(Probe):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._is_closing:
-            step = current_step(trainer)
-            self._write_state(step, trainer)
-            averages = {key: checkpoint[key] for key in ("ema_state_dict", "current_model_state") if key in checkpoint}
-            closing = {name: one for key, part in averages.items() for name, one in tensors_in(part, key).items()}
-            self._write_each(step, "closing state", closing)
+            self._write_state(current_step(trainer), trainer)
+            self._last_checkpoint = current_step(trainer), checkpoint  # the model's own hook is yet to add to it
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Averaged weights touch no loss, and each way of keeping them has its own place in a checkpoint."""
+        if stage == "fit" and self._last_checkpoint is not None:
+            step, checkpoint = self._last_checkpoint
+            found = tensors_in({key: part for key, part in checkpoint.items() if key not in _NO_RESULTS}, "checkpoint")
+            self._write_each(
+                step, "closing state", {name: one for name, one in found.items() if one.is_floating_point()}
+            )
 
     def _write_state(self, step: int, trainer: Any) -> None:
         weights = weights_of(trainer.lightning_module)

@@ -12,7 +12,7 @@ from unpause.workflows.trials import wording
 from unpause.workflows.trials.lab import Ending, Lab, opened
 from unpause.workflows.verify import course, view
 from unpause.workflows.verify.course import Interruption
-from unpause.workflows.verify.diagnosis import Verdict, agree, diagnose
+from unpause.workflows.verify.diagnosis import Verdict, agree, diagnose, dormant
 from unpause.workflows.verify.traces import TRAINING, Orders, Trace, differences
 
 _RECORDER = "unpause.workflows.verify.recorder:Recorder"
@@ -37,6 +37,8 @@ def verify(request: Request, steps: int) -> bool:
             view.say_again(repeats=not any(differences(straight, again, TRAINING)))
     caveats = list(dict.fromkeys(caveat for launch in resumes for caveat in launch.caveats))
     view.say_verdict(verdict, straight, len(resumes), caveats)
+    if verdict.finding is None:
+        view.say_dormant(dormant(straight, interrupted, resumes[0].first_step))
     return verdict.finding is None
 
 

@@ -1,6 +1,7 @@
 """What the recorder is told and what it writes, and where two traces part. Loads without torch."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ from unpause.runs.metrics import read_rows
 
 CLUES = ("batch", "generators", "outside", "validation batch")
 """They explain a difference, and are none: a batch may carry the time at which it was read."""
-TRAINING = ("loss", "gradients", "weights", "optimizer", "closing state")
+TRAINING = ("loss", "gradients", "weights", "optimizer")
 METRICS = "metrics"
-_IN_ORDER = (*CLUES, *TRAINING, METRICS)
+OUTPUTS = ("closing state", METRICS)
+"""They may read the clock."""
+_IN_ORDER = (*CLUES, *TRAINING, *OUTPUTS)
 ABSENT = "(none)"
 HASH, GENERATOR = "#", "generator #"
 """How a fingerprint starts that is not the value itself."""
@@ -75,7 +78,7 @@ class Trace:
                 step, kind, values = row["step"], row["kind"], row["values"]
                 if kind in _IN_ORDER:
                     self.entries[Place(step, _IN_ORDER.index(kind), turns[step, kind], rank)] = values
-                    turns[step, kind] += kind not in ("weights", "optimizer", "closing state")  # their last one counts
+                    turns[step, kind] += kind not in ("weights", "optimizer")  # their last one counts
                 elif rank == 0 and kind == "facts":
                     self.facts |= values
                 elif rank == 0:
@@ -104,5 +107,7 @@ def differences(one: Trace, other: Trace, kinds: Collection[str], unless: Collec
                 yield Difference(place, values)
 
 
-def differing_names(one: Trace, other: Trace, kinds: Collection[str]) -> list[str]:
-    return list(dict.fromkeys(name for found in differences(one, other, kinds) for name in found.values))
+def differing_names(one: Trace, other: Trace, kinds: Collection[str], before: float = math.inf) -> list[str]:
+    """`before` is a step."""
+    found = (each for each in differences(one, other, kinds) if each.place.step < before)
+    return list(dict.fromkeys(name for each in found for name in each.values))

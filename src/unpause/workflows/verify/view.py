@@ -11,8 +11,9 @@ from unpause.terminal import name_some
 from unpause.workflows.trials.wording import say_entry
 from unpause.workflows.verify.course import Interruption
 from unpause.workflows.verify.diagnosis import Finding, Verdict
-from unpause.workflows.verify.traces import GENERATOR, HASH, Difference, Trace
+from unpause.workflows.verify.traces import GENERATOR, HASH, METRICS, Difference, Trace
 
+_RUNS = "straight", "interrupted"
 _CAUSES = {
     "data": "the data",
     "generators": "the generators",
@@ -44,6 +45,7 @@ _SUBJECTS = {
     "loss": "the {}",
     "gradients": "the gradient of {}",
     "optimizer": "the optimizer's {}",
+    "closing state": "the last {}",
     "metrics": "the metric {}",
     "generators": "the global generator of {}",
 }
@@ -91,6 +93,10 @@ def say_verdict(verdict: Verdict, straight: Trace, resumes: int, caveats: Sequen
     terminal.say()
     if verdict.finding is not None:
         _say_finding(verdict.finding, straight.facts["processes"] > 1)
+        if verdict.trains_alike:
+            say_entry("training", "Every loss, gradient, weight and optimizer state is the same, bit for bit.")
+            if verdict.finding.difference.place.kind == METRICS:
+                say_entry("", "A metric that measures the process, such as its memory, is bound to differ.")
     else:
         scope = f" in these {counted(straight.last_step, 'step')}" if caveats else ""
         compared = "every loss, gradient, weight, optimizer state and metric"
@@ -104,16 +110,22 @@ def say_verdict(verdict: Verdict, straight: Trace, resumes: int, caveats: Sequen
         say_entry("caveats", "A resume of this run says `not exact`, because of:", *(f"- {one}" for one in caveats))
 
 
+def say_dormant(found: Sequence[Difference]) -> None:
+    if found:
+        lines = [f"in step {one.place.step}, {line}" for one in found for line in _describe(one, _RUNS)]
+        say_entry("not restored", *lines, "That has changed nothing in these steps. Make sure that it cannot later on.")
+
+
 def _say_finding(finding: Finding, has_ranks: bool) -> None:
     place, resumed_at = finding.difference.place, finding.resumed_at
-    runs = ("in one run", "in the other") if resumed_at is None else ("straight", "interrupted")
+    runs = ("in one run", "in the other") if resumed_at is None else _RUNS
     say_entry("result", "not exact", style="red")
     when = "before step 1" if place.step == 0 else f"step {place.step}"
     if finding.cause == "restoring":
         when = f"the resume at step {place.step}"
     elif resumed_at is not None:
         when += f", after the resume at step {resumed_at}"
-    when += f", on rank {place.rank}" if has_ranks and place.kind != "metrics" else ""
+    when += f", on rank {place.rank}" if has_ranks and place.kind != METRICS else ""
     say_entry("differs at", when, *_describe(finding.difference, runs))
     cause = "the run differs from itself, with no interruption" if resumed_at is None else _CAUSES[finding.cause]
     say_entry("likely cause", cause, style="bold")
