@@ -36,6 +36,7 @@ def test_nodes_tasks_and_gpus_follow_from_the_trainer():
     assert resources(accelerator="gpu", devices=4, num_nodes=2) == (2, 4, 4)
     assert resources(accelerator="cpu", devices=3) == (1, 3, 0)
     assert resources(devices=[0, 1]) == (1, 2, 2)
+    assert resources("--gpus-per-task=1 --gpu-bind=none", devices=4) == (1, 4, 0)
     assert resources(has_gpus=True) == (1, 1, 1)
     assert resources(has_gpus=False, devices=2) == (1, 2, 0)
 
@@ -52,6 +53,8 @@ def test_users_own_gpu_option_replaces_ours_and_settles_auto(words):
         ("--ntasks 4", {"devices": 2}, "--ntasks=4 disagrees"),
         ("--gres=gpu:1", {"devices": 2}, "1 GPU"),
         ("--gres=nvme:1", {"devices": 2}, "names no GPUs"),
+        ("--gpus-per-task=1", {"devices": 2}, "--gpu-bind=none"),
+        ("--gpus-per-task=4", {}, "each task uses one GPU"),
         ("", {"devices": [2, 3]}, "Set trainer.devices=2"),
         ("", {"devices": 0}, "number of devices"),
         ("--array=0-3", {}, "unpause sweep"),

@@ -47,11 +47,26 @@ def resources_for(trainer: Mapping[str, Any], options: Options, has_gpus: bool |
             f"The options ask for {asked_gpus} GPU(s) on each node, and trainer.devices is {devices}."
             " Ask for as many, or leave that option out."
         )
+    if on_gpu and options.has("--gpus-per-task"):
+        _check_gpus_per_task(options, devices)
     if not on_gpu or asked_gpus is not None or options.has("--gpus-per-task", "--gpus-per-socket"):
         return Resources(nodes, devices, 0)
     if options.has("--gres"):  # it would replace ours
         raise Refused(f"--gres={options.value('--gres')} names no GPUs. Add them to it, as in ...,gpu:{devices}.")
     return Resources(nodes, devices, devices)
+
+
+def _check_gpus_per_task(options: Options, devices: int) -> None:
+    text = options.value("--gpus-per-task") or ""
+    if sum(map(_gpus_in, text.split(","))) != 1:
+        raise Refused(
+            f"--gpus-per-task={text} does not fit: each task uses one GPU. Set their number with trainer.devices."
+        )
+    if devices > 1 and options.value("--gpu-bind") != "none":
+        raise Refused(
+            "With --gpus-per-task a task sees only its own GPU, and Lightning needs each to see all of its node's."
+            " Leave it out, or add --gpu-bind=none."
+        )
 
 
 def _device_count(devices: Any) -> int | None:
