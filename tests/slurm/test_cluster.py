@@ -175,6 +175,12 @@ def test_array_task_requeues_only_itself(lab):
     assert "best val/loss" in lab.run(*command)
 
 
+def test_sweep_that_waits_in_the_queue_refuses_other_settings(lab):
+    command = "sweep", *OURS, "seed=1,2", "-n", "s", "--submit"
+    lab.run(*command, "--", "--hold")
+    assert "model.lr" in lab.run(*command, "model.lr=0.5", expect=2)
+
+
 def test_own_script_is_requeued_and_applies_fresh_once(lab):
     lab.run("train", *OURS, "-n", "straight")
     script = f"#!/bin/sh\nsrun {sys.executable} -m unpause train {' '.join(OURS)} -n run --fresh\n"

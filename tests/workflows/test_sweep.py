@@ -63,6 +63,19 @@ def test_one_more_value_means_the_same_sweep_and_another_setting_a_new_one(lab):
     assert not before & folders("seed=1,2", "model.lr=1e-2,1e-3", "model.width=4")
 
 
+def test_swept_key_that_changes_nothing_is_warned_of(lab):
+    output = lab.run("sweep", "train.yaml", "vars.rate=1,2", "--dry-run")
+    assert "vars.rate=1 and vars.rate=2 differ in no setting" in output
+
+
+def test_requeued_job_does_not_apply_fresh_to_its_sweep_again(lab):
+    for seed in 1, 2:
+        lab.run("train", "train.yaml", f"seed={seed}", "trainer.max_steps=1", "-n", f"s/seed={seed}", SLURM_JOB_ID="7")
+    command = "sweep", "train.yaml", "seed=1,2", "trainer.max_steps=1", "-n", "s", "--fresh"
+    assert "2 finished" in lab.run(*command, SLURM_JOB_ID="7", SLURM_RESTART_COUNT="1")
+    assert "seed=1" in lab.run(*command, "--dry-run", SLURM_JOB_ID="8", SLURM_RESTART_COUNT="1")
+
+
 def test_runs_of_different_sizes_get_an_array_each(lab):
     output = lab.run("sweep", "train.yaml", "trainer.devices=1,2", "seed=1,2,3", "--submit", "--jobs=2", "--dry-run")
     _, *scripts = output.split("#!/bin/bash")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unpause import terminal
-from unpause.config.load import check_config
+from unpause.config.load import load_stored
 from unpause.config.request import Destination, Request
 from unpause.config.schema import Config
 from unpause.errors import EXIT_FAILED, EXIT_PAUSED, Failed, Refused
@@ -20,10 +20,11 @@ from unpause.report.views.many_runs import show_runs
 from unpause.runs import source_copy
 from unpause.runs.files import partial_path, remove, write_text
 from unpause.runs.folder import RunFolder
-from unpause.runs.identity import chosen_settings, result_settings
+from unpause.runs.identity import chosen_settings, result_settings, short_hash
 from unpause.runs.lease import holder
 from unpause.runs.locate import locate
 from unpause.runs.plan import Done, Past, plan
+from unpause.slurm.job import current_job
 from unpause.slurm.resources import Resources
 from unpause.slurm.script import Script
 from unpause.workflows.submit import refuse_what_needs_a_terminal, reserve
@@ -68,14 +69,16 @@ class Sweep:
 
     def run(self) -> int:
         """Returns the exit code."""
-        wanted = self._wanted
         existing = [RunFolder(path.parent) for path in self._root.path.glob(_RUNS)]
+        if _began_in_this_job(existing):
+            self._wanted = dataclasses.replace(self._wanted, fresh=False)
+        wanted = self._wanted
         busy = jobs_in_queue(existing) | {one: str(who) for one in existing if (who := holder(one))}
         terms = wanted.terms.continuing(self._folders) if wanted.submit and not wanted.fresh else wanted.terms
         booking = Booking(terms) if wanted.submit else None
         keeps_copy = self._keeps_copy(existing, busy)
         if not wanted.fresh:
-            self._refuse_changed_settings()
+            self._refuse_changed_settings(busy)
         with _importing_from(self._copy if keeps_copy else None), contextlib.ExitStack() as undoing:
             resources = self._check(booking)
             source = None if keeps_copy or terms.live_code else users_source(self._configs())
@@ -132,13 +135,13 @@ class Sweep:
         if wanted.fresh or wanted.allow_change or wanted.terms.live_code or not self._copy.exists():
             return False
         # While nothing has been trained with the copy, a fix to the code may replace it.
-        return bool(busy) or any(one.step_checkpoints() or one.final.exists() for one in existing)
+        return bool(busy) or any(map(_has_trained, existing))
 
-    def _refuse_changed_settings(self) -> None:
+    def _refuse_changed_settings(self, busy: dict[RunFolder, str]) -> None:
         """For the whole sweep: its runs that have not begun would take any config."""
         for folder, request in self._runs.items():
-            if (record := summarize(folder, "").record).step > 0:
-                past = Past(result_settings(check_config(record.config).plain()), folder.last, record.step)
+            if folder.resolved.is_file() and (folder in busy or _has_trained(folder)):
+                past = Past(result_settings(load_stored(folder.resolved, []).config.plain()), folder.last)
                 plan(result_settings(request.loaded.config.plain()), past, str(folder), request.allow_change)
 
     def _check(self, booking: Booking | None) -> dict[RunFolder, Resources]:
@@ -194,6 +197,7 @@ class Sweep:
         for note in self._notes:
             terminal.say(note)
         self._say_problems()
+        self._warn_of_twins()
         if keeps_copy and (edited := source_copy.edited_since(self._copy)):
             terminal.warn(
                 f"The sweep keeps the code that it began with, although {terminal.name_some(edited)} changed. Add"
@@ -245,6 +249,7 @@ class Sweep:
         self, busy: dict[RunFolder, str], booking: Booking | None, resources: dict[RunFolder, Resources], terms: Terms
     ) -> int:
         self._say_problems()
+        self._warn_of_twins()
         left = list(self._runs)
         if not self._wanted.fresh:
             left = [one for one in left if one not in busy and summarize(one, "").status != "finished"]
@@ -257,6 +262,16 @@ class Sweep:
     def _say_problems(self) -> None:
         for name, problem in self._problems.items():
             terminal.error(f"{name} is left out. {problem}")
+
+    def _warn_of_twins(self) -> None:
+        first: dict[str, str] = {}
+        for folder, request in self._runs.items():
+            name = folder.path.name
+            if (twin := first.setdefault(short_hash(result_settings(request.loaded.config.plain())), name)) != name:
+                return terminal.warn(
+                    f"{twin} and {name} differ in no setting that affects the result."
+                    " Is a swept key unused, or set again by a flag?"
+                )
 
     def _say_ranking(self) -> None:
         entries = [entry for entry in listing.list_runs(self._root.path) if entry.run.folder in self._folders]
@@ -274,6 +289,17 @@ def _root_of(first: Request, requests: Sequence[Request], swept: Sequence[str], 
     if root.record.exists() or root.resolved.exists():
         raise Refused(f"{root} is a run, and a sweep needs a folder of its own. Choose another with -n or --run-dir.")
     return root
+
+
+def _has_trained(run: RunFolder) -> bool:
+    return bool(run.step_checkpoints()) or run.final.exists()
+
+
+def _began_in_this_job(runs: Sequence[RunFolder]) -> bool:
+    """A user's own script that is requeued repeats its command, --fresh included."""
+    if (job := current_job()) is None or not job.restarts:
+        return False
+    return any(launch.job == job.id for run in runs for launch in summarize(run, "").record.launches)
 
 
 @contextlib.contextmanager
