@@ -1,5 +1,8 @@
+import errno
 import os
+import socket
 import time
+from pathlib import Path
 
 import pytest
 
@@ -37,3 +40,41 @@ def test_live_holder_is_named_and_needs_no_file_locks(folder, monkeypatch):
         lease.Hold(folder)
     hold.release()
     assert lease.holder(folder) is None
+
+
+def test_this_host_has_the_name_that_the_lease_gives_it(folder):
+    hold = lease.Hold(folder)
+    assert lease.holder(folder).host == lease._this_host()
+    hold.release()
+
+
+@pytest.mark.parametrize("in_this_container", [True, False])
+def test_process_id_is_judged_only_in_its_own_container(folder, monkeypatch, in_this_container):
+    namespace = Path("/proc/self/ns/pid")
+    if not namespace.exists():
+        pytest.skip("needs Linux")
+    hold = lease.Hold(folder)
+    host = f"{socket.gethostname()}?pidns-{namespace.stat().st_ino + (not in_this_container):x}"
+    marker = folder.lease.read_text().replace(f"host={lease.holder(folder).host}", f"host={host}")
+    hold.release()
+    folder.lease.write_text(marker)
+    monkeypatch.setattr(lease, "_OUTERMOST_NAMESPACE", 0)
+    monkeypatch.setattr(lease, "_is_alive", lambda _: False)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 30.0)
+    expected = "None" if in_this_container else f"process {os.getpid()} on {socket.gethostname()}"
+    assert str(lease.holder(folder)) == expected
+
+
+def test_hold_outlasts_a_hard_linked_backup_and_a_failed_read(folder, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    hold = lease.Hold(folder)
+    os.link(folder.lease, folder.path / "backup")
+    assert hold.is_held()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", fail)
+        assert hold.is_held()
+    folder.lease.unlink()
+    assert not hold.is_held()
+    hold.release()

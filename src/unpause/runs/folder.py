@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from unpause.errors import Refused, did_you_mean
 from unpause.runs.record import RunRecord
 
 _STEP_FILE = re.compile(r"step-(\d+)\.ckpt")
+_MOST_NAMED = 10
 
 
 def runs_root() -> Path:
@@ -18,7 +20,10 @@ def runs_root() -> Path:
 def local_path(text: str) -> Path:
     if re.match(r"[A-Za-z][\w+.-]+://", text):
         raise Refused(f"{text} is a URL, and a run needs a folder on a file system. Mount it, or copy the run later.")
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise Refused(f"{text} begins with the home of a user who is not known here. Write the whole path.") from None
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,11 @@ class RunFolder:
         """The short way to type it from the working directory."""
         absolute, here = self.path.absolute(), Path.cwd()
         return str(absolute.relative_to(here) if absolute.is_relative_to(here) else absolute)
+
+    @property
+    def quoted(self) -> str:
+        """As a word of a command that the user can copy."""
+        return shlex.quote(f"./{self}" if str(self).startswith("-") else str(self))
 
     @property
     def record(self) -> Path:
@@ -67,6 +77,10 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def job(self) -> Path:
+        return self.path / "job"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -97,17 +111,33 @@ class RunFolder:
     def read_record(self) -> RunRecord:
         try:
             return RunRecord.read(self.record)
+        except PermissionError:
+            raise Refused(f"{self}/run.json cannot be read: permission denied. Ask the run's owner.") from None
         except (OSError, ValueError) as error:
             raise Refused(f"{self}/run.json cannot be read ({error}). Training the run again repairs it.") from None
 
 
+def folders_named(text: str) -> list[Path]:
+    """Those that exist, of the text as a path and as a name under the root."""
+    try:
+        return [path for path in (local_path(text), runs_root() / text) if path.is_dir()]
+    except OSError as error:
+        raise Refused(f"Cannot look at {text}: {error.strerror}.") from None
+
+
 def find_run(text: str) -> RunFolder:
     """An existing run, given by its path or by its name under the root."""
-    root = runs_root()
-    for path in local_path(text), root / text:
-        folder = RunFolder(path.absolute())
+    folders = [RunFolder(path.absolute()) for path in folders_named(text)]
+    for folder in folders:
+        if not os.access(folder.path, os.X_OK):
+            raise Refused(f"Cannot look into {folder}: permission denied.")
         if folder.record.is_file() or folder.resolved.is_file():
             return folder
-    names = [path.parent.name for path in root.glob("*/run.json")]
-    hint = did_you_mean(Path(text).name, names, f"{root}/") if len(names) <= 10 else " `unpause ls` lists the runs."
-    raise Refused(f"{text} is not a run: it holds no run.json.{hint}")
+    if folders:
+        raise Refused(f"{text} is not a run: it holds no run.json. `unpause ls {folders[0].quoted}` lists those in it.")
+    root = runs_root()
+    names = [path.name for path in root.glob("*")]
+    hint = did_you_mean(Path(text).name, names, f"{root}/")
+    if len(names) > _MOST_NAMED and "Did you mean" not in hint:
+        hint = " `unpause ls` lists the runs."
+    raise Refused(f"{text} is not a run: there is no such folder, here or under {root}.{hint}")

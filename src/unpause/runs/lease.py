@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from unpause import terminal
@@ -16,13 +17,17 @@ if TYPE_CHECKING:
 LEASE_SECONDS = 30.0
 HEARTBEAT_SECONDS = 2.0
 
+_CONTAINER_MARK = "?pidns-"
+"""In a container, filelock adds this and the namespace of process ids to the host's name."""
+_OUTERMOST_NAMESPACE = 0xEFFFFFFC
+
 
 class Holder(NamedTuple):
     host: str
     pid: int
 
     def __str__(self) -> str:
-        return f"process {self.pid} on {self.host}"
+        return f"process {self.pid} on {self.host.partition(_CONTAINER_MARK)[0]}"
 
 
 class LeaseLost(Failed):
@@ -34,7 +39,7 @@ def holder(folder: RunFolder) -> Holder | None:
     beat = _last_heartbeat(folder)
     if beat is None or (owner := _lease(folder).owner) is None:
         return None
-    if owner.hostname == socket.gethostname() and not _is_alive(owner.pid):
+    if owner.hostname == _this_host() and not _is_alive(owner.pid):
         return None
     return Holder(owner.hostname, owner.pid) if time.time() - beat < LEASE_SECONDS else None
 
@@ -56,7 +61,7 @@ class Hold:
             who = Holder(owner.hostname, owner.pid) if owner else "another process"
             if _last_heartbeat(folder) not in (first_beat, None) or waited > 2 * LEASE_SECONDS:
                 raise Refused(
-                    f"{folder} is in use by {who}. Pause that launch with `unpause stop {folder}`,"
+                    f"{folder} is in use by {who}. Pause that launch with `unpause stop {folder.quoted}`,"
                     " or choose another folder with --run-dir."
                 )
             if waited > 2 * HEARTBEAT_SECONDS and not told:
@@ -65,8 +70,13 @@ class Hold:
 
     def is_held(self) -> bool:
         """Reads the file, because the heartbeat notices a loss only some seconds later."""
-        owner = self._lease.owner
-        return owner is not None and owner.token == self._lease.token
+        token = self._lease.token
+        try:
+            return token is not None and token.encode() in self._folder.lease.read_bytes()
+        except FileNotFoundError:
+            return False
+        except OSError:  # Too many open files, or a file server's hiccup: neither is a loss.
+            return self._lease.compromise is None
 
     def confirm(self) -> None:
         if not self.is_held():
@@ -95,6 +105,14 @@ def _last_heartbeat(folder: RunFolder) -> float | None:
             return folder.lease.stat().st_mtime
     except OSError:
         return None
+
+
+def _this_host() -> str:
+    """As filelock names it. Process ids mean the same wherever this is the same."""
+    with contextlib.suppress(OSError):
+        if (namespace := Path("/proc/self/ns/pid").stat().st_ino) != _OUTERMOST_NAMESPACE:
+            return f"{socket.gethostname()}{_CONTAINER_MARK}{namespace:x}"
+    return socket.gethostname()
 
 
 def _is_alive(pid: int) -> bool:

@@ -21,11 +21,7 @@ def ask(folder: RunFolder, kind: Kind) -> str:
         raise Refused(f"{folder} is not running, so there is nothing to {kind}.")
     request = folder.requests / f"{uuid.uuid4().hex}.{kind}"
     reply = request.with_suffix(".answer")
-    try:
-        folder.requests.mkdir(exist_ok=True)
-        request.touch()
-    except OSError as error:
-        raise Refused(f"Cannot leave a request in {folder}: {error.strerror}. Ask as the run's owner.") from None
+    _leave(request, folder)
     try:
         while True:
             # In this order: the answer is written before the folder is let go.
@@ -33,7 +29,9 @@ def ask(folder: RunFolder, kind: Kind) -> str:
             if reply.exists() and not (kind == "stop" and running):
                 return _worded(folder, **json.loads(reply.read_bytes()))
             if not running:
-                raise Failed(f"{folder} ended before it answered. `unpause show {folder}` tells how.")
+                raise Failed(f"{folder} ended before it answered. `unpause show {folder.quoted}` tells how.")
+            if not request.exists() and not reply.exists():
+                _leave(request, folder)  # A launch that has just begun took it for an old one.
             time.sleep(0.1)
     finally:
         request.unlink(missing_ok=True)
@@ -60,6 +58,14 @@ def discard(folder: RunFolder) -> None:
     """Requests that an earlier launch never answered are not meant for this one."""
     with contextlib.suppress(OSError):
         remove(folder.requests)
+
+
+def _leave(request: Path, folder: RunFolder) -> None:
+    try:
+        folder.requests.mkdir(exist_ok=True)
+        request.touch()
+    except OSError as error:
+        raise Refused(f"Cannot leave a request in {folder}: {error.strerror}. Ask as the run's owner.") from None
 
 
 def _worded(folder: RunFolder, status: str, step: int) -> str:
