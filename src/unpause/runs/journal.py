@@ -37,8 +37,7 @@ class Journal:
             # A launch that only seemed dead still has the file open. Its rows must go nowhere.
             shutil.copyfile(self.folder.metrics, partial_path(self.folder.metrics)).replace(self.folder.metrics)
         self.metrics = RowFile(self.folder.metrics, metrics_bytes)
-        timings = self.folder.timings
-        self._timings = RowFile(timings, timings.read_bytes().rfind(b"\n") + 1 if timings.exists() else 0)
+        self._timings = RowFile(self.folder.timings)
 
     def note_time(self, step: int, seconds: Mapping[str, float]) -> None:
         if self._timings is not None:

@@ -31,6 +31,7 @@ class Output:
 
     def keep(self, text: str) -> None:
         """To the log alone."""
+        text = text.replace("\r\n", "\n")
         if "\r" not in text:  # another library's progress bar
             with contextlib.suppress(OSError, ValueError):
                 self._log.write(_CONTROL_CODE.sub("", text))
@@ -76,15 +77,16 @@ def kept_in(path: Path, shown: bool) -> Iterator[Output]:
     err: Any = _Stream(output, sys.stderr)
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
-    moved = [h for h in handlers if type(h) is logging.StreamHandler and h.stream is output.stderr]
-    for handler in moved:
-        handler.setStream(err)
+    plain = [handler for handler in handlers if type(handler) is logging.StreamHandler]
+    moved = {handler: handler.stream for handler in plain if handler.stream in (output.stdout, output.stderr)}
+    for handler, stream in moved.items():
+        handler.setStream(err if stream is output.stderr else out)
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             yield output
     finally:
         output.write(output.stdout, "")
-        for handler in moved:
-            handler.setStream(output.stderr)
+        for handler, stream in moved.items():
+            handler.setStream(stream)
         with contextlib.suppress(OSError):
             log.close()

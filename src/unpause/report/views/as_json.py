@@ -1,13 +1,10 @@
 """The output of --json."""
 
 import json
-import math
 from typing import Any
 
-from unpause.config.keys import map_leaves
+from unpause.runs.metrics import spell_non_finite
 
 
 def print_json(data: Any) -> None:
-    """Strict JSON: NaN and the infinities become text, as in metrics.jsonl."""
-    finite = map_leaves(data, lambda leaf: str(leaf) if isinstance(leaf, float) and not math.isfinite(leaf) else leaf)
-    print(json.dumps(finite, indent=2))
+    print(json.dumps(spell_non_finite(data), indent=2))
