@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import re
 import site
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from typing import Any
 from unpause import __version__
 
 _LIBRARIES = ("torch", "pytorch-lightning", "lightning", "torchmetrics", "numpy")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _OWN_PACKAGES = {"torch", "pytorch_lightning", "lightning", "torchmetrics", "numpy", "unpause"}
 
 
@@ -46,6 +48,7 @@ class SourceHashes:
         installed.append(str(Path(__file__).parents[1]))  # `python -m unpause` and the stand-ins go by other names
         self._installed = tuple(str(Path(path)) + "/" for path in [*installed, site.getusersitepackages()])
         self._seen: set[str] = set()
+        self._import_path = _ImportPath()
         self.without_file: list[str] = []
         """The user's classes whose code cannot be hashed, such as those of a notebook's cell."""
         self._hashes: dict[str, str] = {}
@@ -64,13 +67,9 @@ class SourceHashes:
             # Through vars: lazy modules answer every getattr by importing something.
             file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
             if isinstance(file, str) and file.endswith(".py") and self._is_users(name, file):
-                path = Path(file)
-                depth = name.count(".") + 1 + (path.name == "__init__.py")
-                key = "/".join(path.parts[-depth:])
-                if _find(key) is None:  # loaded from outside the import path
-                    key = str(path.absolute())
+                path = Path(file).absolute()
                 if (digest := _hash(path)) is not None:
-                    self._hashes.setdefault(key, digest)
+                    self._hashes.setdefault(self._import_path.name_of(path, name), digest)
         return dict(sorted(self._hashes.items()))
 
     def _is_users(self, name: str, file: str) -> bool:
@@ -80,21 +79,35 @@ class SourceHashes:
         if package in _OWN_PACKAGES:
             return False
         # Generated modules, such as torch's own, live in a temporary folder of a new name at each launch.
-        return not (file.startswith(self._installed) or "-packages" in file or name.startswith("_remote_module"))
+        return not (file.startswith(self._installed) or _INSTALLED.search(file) or name.startswith("_remote_module"))
 
 
 def edited_files(hashes: Mapping[str, str]) -> list[str]:
     """The files that no longer have their hash. Imports none of them."""
-    return [name for name, digest in hashes.items() if (path := _find(name)) is None or _hash(path) != digest]
+    find = _ImportPath().find
+    return [name for name, digest in hashes.items() if (path := find(name)) is None or _hash(path) != digest]
 
 
-def _find(name: str) -> Path | None:
-    roots = [*sys.path, str(Path(__file__).parents[2])]
-    package, _, rest = name.partition("/")
-    # An editable install may serve a package from outside the import path.
-    served = getattr(sys.modules.get(package), "__path__", ()) if rest else ()
-    candidates = [*(Path(path, rest) for path in served), *(Path(root, name) for root in roots)]
-    return next((path for path in candidates if path.is_file()), None)
+class _ImportPath:
+    """As it is before the user's objects are built. They may add to it, but a resume checks the files before that."""
+
+    def __init__(self) -> None:
+        self._roots = [*(Path(root).absolute() for root in sys.path), Path(__file__).parents[2]]
+        self._imported = set(sys.modules)
+
+    def find(self, name: str) -> Path | None:
+        package, _, rest = name.partition("/")
+        # An editable install may serve a package from outside the import path.
+        served = getattr(sys.modules.get(package), "__path__", ()) if rest and package in self._imported else ()
+        candidates = [*(Path(path, rest) for path in served), *(root / name for root in self._roots)]
+        return next((path for path in candidates if path.is_file()), None)
+
+    def name_of(self, path: Path, module: str) -> str:
+        """A name by which `find` comes to this very file."""
+        depth = module.count(".") + 1 + (path.name == "__init__.py")
+        within = (path.relative_to(root).as_posix() for root in self._roots if path.is_relative_to(root))
+        names = "/".join(path.parts[-depth:]), *within
+        return next((name for name in names if (found := self.find(name)) and found.samefile(path)), str(path))
 
 
 def _hash(path: Path) -> str | None:
