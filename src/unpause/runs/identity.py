@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -69,16 +69,24 @@ class Difference(NamedTuple):
     def is_path(self) -> bool:
         return all(isinstance(value, str) for value in self[1:]) and any(os.sep in value for value in self[1:])
 
+    def moved_with(self, directories: Sequence[str]) -> bool:
+        """Whether it is one path within the project, which was in one of these working directories before."""
+        return any(_spelling(_relative(self.before, Path(one))) == _spelling(self.now) for one in directories)
 
-def result_settings(config: Mapping[str, Any]) -> Settings:
-    """The settings that can change the result. Paths under the working directory become relative."""
+
+def result_settings(config: Mapping[str, Any], always: Sequence[str] = ("stages", *LIMITS)) -> Settings:
+    """The settings that can change the result. Paths under the working directory become relative.
+
+    `may_change` cannot hide the keys in `always`: a launch must see them to know whether any work is left.
+    """
     quiet = [f"callbacks.{name}.*" for name, node in (config.get("callbacks") or {}).items() if _only_reports(node)]
     for key in config.get("may_change") or ():
         quiet += [key, f"{key}.*"]
+    here = Path.cwd()
     settings = {
-        key: _relative(value)
+        key: _relative(value, here)
         for key, value in flatten(config).items()
-        if not any(fnmatchcase(key, pattern) for pattern in (*_WITHOUT_EFFECT, *quiet))
+        if key in always or not (is_without_effect(key) or any(fnmatchcase(key, pattern) for pattern in quiet))
     }
     checkpoint = config.get("checkpoint") or {}
     if checkpoint.get("monitor") and "test" in config.get("stages", ()) and config.get("test_on", "best") == "best":
@@ -86,16 +94,33 @@ def result_settings(config: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def is_without_effect(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in _WITHOUT_EFFECT)
+
+
 def chosen_settings(config: "Config") -> Settings:
     """The result settings that are not defaults, so that a key added by a later release renames no run."""
     chosen = config.model_dump(by_alias=True, exclude_defaults=True)
     switched_on = {} if config.ema is None else {"ema": True}  # it may have no key of its own
-    return result_settings(chosen) | switched_on
+    return result_settings(chosen, always=()) | switched_on
 
 
 def differences(before: Settings, now: Settings) -> list[Difference]:
     found = (Difference(key, before.get(key, UNSET), now.get(key, UNSET)) for key in sorted({*before, *now}))
     return [d for d in found if _spelling(d.before) != _spelling(d.now) and not _is_default_either_way(d)]
+
+
+def layout_changes(changes: Sequence[Difference]) -> list[Difference]:
+    """Those that say how the work is spread. A batch size counts beside one of the others, which it may balance."""
+    relaid = any(change.is_layout for change in changes)
+    return [change for change in changes if change.is_layout or (relaid and change.is_batch_size)]
+
+
+def limit_followers(changes: Sequence[Difference], limits: Sequence[Difference]) -> list[Difference]:
+    """A setting such as `total_steps: ${trainer.max_steps}` moves with the limit."""
+    moves = [limit[1:] for limit in limits]
+    settings = [change for change in changes if change.key.startswith(("model.", "data.", "callbacks.", "compat."))]
+    return [change for change in settings if change[1:] in moves and not change.is_batch_size]
 
 
 def short_hash(settings: Settings) -> str:
@@ -120,11 +145,10 @@ def _only_reports(node: Mapping[str, Any]) -> bool:
     return str(node.get("_target_", "")).endswith(("ProgressBar", "ModelSummary"))
 
 
-def _relative(value: Any) -> Any:
+def _relative(value: Any, here: Path) -> Any:
     if isinstance(value, list):
-        return [_relative(item) for item in value]
+        return [_relative(item, here) for item in value]
     if isinstance(value, str) and value.startswith(("./", os.sep)):
-        here = Path.cwd()
         path = here / value
         if path.is_relative_to(here) and here != here.parent:
             return path.relative_to(here).as_posix() + "/" * value.endswith("/")

@@ -2,14 +2,29 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from unpause.config.load import check_config
 from unpause.config.request import Destination
 from unpause.errors import Refused
 from unpause.runs.folder import RunFolder, find_run, local_path, runs_root
-from unpause.runs.identity import LIMITS, Settings, differences, portable_name, result_settings, short_hash
-from unpause.runs.record import RunRecord
+from unpause.runs.identity import (
+    LIMITS,
+    Difference,
+    Settings,
+    chosen_settings,
+    differences,
+    layout_changes,
+    limit_followers,
+    portable_name,
+    result_settings,
+    short_hash,
+)
+
+_PUT_ASIDE = re.compile(r"\.old-\d{8}-\d{6}")
+"""By --fresh."""
 
 
 @dataclass(frozen=True)
@@ -50,17 +65,26 @@ def is_ours(resume: str) -> bool:
 
 
 def near_unfinished(folder: RunFolder, settings: Settings) -> tuple[RunFolder, list[str]] | None:
-    """A run beside this one that the user may have meant to continue, with the keys in which it differs."""
-    stem = folder.path.name.rpartition("-")[0]
-    for path in sorted(folder.path.parent.glob(f"{stem}-*/run.json")):
-        with contextlib.suppress(OSError, ValueError, Refused):
-            record = RunRecord.read(path)
-            if path.parent == folder.path or record.status == "finished" or record.step == 0:
-                continue
-            found = differences(result_settings(record.config), settings)
-            if all(change.is_path or change.is_layout or change.key in LIMITS for change in found):
-                return RunFolder(path.parent), [change.key for change in found]
-    return None
+    """The furthest run beside this one that the user may have meant to continue, and in what it differs."""
+    near = []
+    for path in sorted(folder.path.parent.iterdir()):
+        other = RunFolder(path)
+        if other == folder or _PUT_ASIDE.search(path.name):
+            continue
+        with contextlib.suppress(Refused):
+            record = other.read_record()
+            if record.status not in ("finished", "diverged") and record.step > 0:
+                found = differences(result_settings(record.config), settings)
+                if _same_experiment(found):
+                    near.append((record.step, other, [change.key for change in found] or ["its name"]))
+    return max(near, key=lambda one: one[0])[1:] if near else None
+
+
+def _same_experiment(changes: Sequence[Difference]) -> bool:
+    """Whether only paths, devices and limits differ."""
+    limits = [change for change in changes if change.key in LIMITS]
+    circumstances = [*limits, *limit_followers(changes, limits), *layout_changes(changes)]
+    return all(change.is_path or change in circumstances for change in changes)
 
 
 def _resumed(text: str, chosen: RunFolder | None, settings: Settings) -> Place:
@@ -74,16 +98,19 @@ def _resumed(text: str, chosen: RunFolder | None, settings: Settings) -> Place:
     step = re.fullmatch(r"step-(\d+)\.ckpt", path.resolve().name)
     if step is None:
         raise Refused(f"{text} is not a save point, so no run continues from it. To start from it: init.from={text}")
-    if chosen in (None, parent) and _continues_in_place(parent, int(step[1]), text):
+    if chosen in (None, parent) and _continues_in_place(parent, int(step[1]), text, settings):
         return Place(parent)
     experiment = short_hash({key: value for key, value in settings.items() if key not in LIMITS})
     fork = parent.path.with_name(f"{parent.path.name}-from-{int(step[1])}-{experiment}")
     return Place(chosen or RunFolder(fork), fork_of=parent.step_checkpoint(int(step[1])))
 
 
-def _continues_in_place(run: RunFolder, step: int, text: str) -> bool:
+def _continues_in_place(run: RunFolder, step: int, text: str, settings: Settings) -> bool:
+    if step == max(run.step_checkpoints(), default=None):
+        return True
     # A job script that named the newest checkpoint must keep meaning this run after newer ones are written.
     with contextlib.suppress(Refused):
-        if any(text in launch.command for launch in run.read_record().launches):
-            return True
-    return step == max(run.step_checkpoints(), default=None)
+        record = run.read_record()
+        if any(text in (word, word.partition("=")[2]) for launch in record.launches for word in launch.command):
+            return _same_experiment(differences(chosen_settings(check_config(record.config)), settings))
+    return False

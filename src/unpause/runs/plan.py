@@ -1,11 +1,12 @@
 """What a launch does with a folder, decided from what the folder holds and from nothing else."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from unpause.errors import Refused
-from unpause.runs.identity import Difference, Settings, differences
+from unpause.runs.identity import UNSET, Difference, Settings, differences, layout_changes, limit_followers
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Past:
     diverged: bool = False
     edited: Sequence[str] = ()
     """The user's source files that have changed since."""
+    directories: Sequence[str] = ()
+    """The working directories of the launches."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +61,11 @@ def plan(now: Settings, past: Past | None, folder: str, allow_change: bool = Fal
     if past.settings is None:
         return Resume(past.checkpoint, past.step, before_fit, caveats=["another program wrote this checkpoint"])
 
-    changes = differences(past.settings, now)
+    changes = _changes(past.settings, now, past.directories)
     if past.checkpoint is None and not past.stages_done and (changes or past.edited):
         return Start()  # it diverged before its first checkpoint
     limits = [change for change in changes if change.raises_limit]
-    # A setting such as `total_steps: ${trainer.max_steps}` moves with the limit.
-    settings = [change for change in changes if change.key.startswith(("model.", "data.", "callbacks.", "compat."))]
-    followers = [change for change in settings if change[1:] in [d[1:] for d in limits] and not change.is_batch_size]
-    relaid = any(change.is_layout for change in changes)
-    layout = [change for change in changes if change.is_layout or (relaid and change.is_batch_size)]
+    followers, layout = limit_followers(changes, limits), layout_changes(changes)
     others = [change for change in changes if change not in [*limits, *followers, *layout]]
     if others and not allow_change:
         raise changed_config(folder, others)
@@ -74,7 +73,7 @@ def plan(now: Settings, past: Past | None, folder: str, allow_change: bool = Fal
         raise Refused(
             f"{folder} diverged after step {past.step}, and would do so again. Change a setting,"
             " such as the learning rate, and add --allow-change; or fix the code; or fork from an older checkpoint"
-            f" with -r {folder}/checkpoints/step-N.ckpt; or start over with --fresh."
+            f" with -r {shlex.quote(folder)}/checkpoints/step-N.ckpt; or start over with --fresh."
         )
 
     trained = past.stages_done > before_fit
@@ -102,8 +101,16 @@ def changed_config(folder: str, changes: Sequence[object]) -> Refused:
 def without_effect(what: str, folder: str) -> Refused:
     return Refused(
         f"{what}, so the change cannot take effect in {folder}. To begin a new run from this one's weights,"
-        f" choose another folder and add init.from={folder}"
+        f" choose another folder and add init.from={shlex.quote(folder)}"
     )
+
+
+def _changes(before: Settings, now: Settings, directories: Sequence[str]) -> list[Difference]:
+    changes = [change for change in differences(before, now) if not change.moved_with(directories)]
+    if before["stages"] != now["stages"]:
+        # The monitor counts only beside a `test` stage, so it comes and goes with that stage.
+        return [change for change in changes if not (change.key.startswith("checkpoint.") and UNSET in change)]
+    return changes
 
 
 def _check_effect(changes: Sequence[Difference], past: Past, now: Settings, folder: str, trained: bool) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +103,8 @@ def read_history(folder: RunFolder, stages: Sequence[str]) -> History:
         history.past = Past(_settings(record.config), None, 0, record.stages_done, edited=edited_files(record.code))
     elif record.status == "diverged":
         history.past = Past(_settings(record.config), None, diverged=True, edited=edited_files(record.code))
+    if history.past is not None:
+        history.past = replace(history.past, directories=list({launch.directory for launch in record.launches}))
     return history
 
 
