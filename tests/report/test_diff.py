@@ -44,3 +44,10 @@ def test_only_steps_that_both_runs_logged_are_compared(look):
 def test_an_unknown_run_is_refused_with_the_nearest_name(look):
     write_run("runs/first")
     assert "Did you mean runs/first?" in look("diff", "first", "frist", expect=2)
+
+
+def test_hardware_is_that_of_the_newest_launch_that_got_under_way(look):
+    trained = launch(hardware={"device": "cpu"})
+    write_run("runs/a", launches=[trained])
+    write_run("runs/b", launches=[trained, launch(10, 10, outcome="failed")])
+    assert look.json("diff", "a", "b")["hardware"] == {}

@@ -62,11 +62,33 @@ def test_a_wrong_option_is_refused_with_advice(look, three_runs, options, advice
     assert advice in look("ls", *options.split(), expect=2)
 
 
+def test_settings_that_bear_on_the_result_come_first(look):
+    write_run("runs/a", settings={"checkpoint": {"keep": 1}})
+    write_run("runs/b", settings={"checkpoint": {"keep": 2}, "data": {"size": 8}})
+    assert look("ls").splitlines()[0].split()[-2:] == ["size", "keep"]
+
+
 def test_best_first_follows_the_mode_and_runs_without_a_value_go_last(look):
     for name, value in ("low", 0.5), ("high", 0.9), ("nan", math.nan):
         write_run(f"runs/{name}", best=best(value, "val/acc", "max"))
     assert look.names("--sort", "metric") == ["high", "low", "nan"]
     assert look.names("--sort", "metric", "--reverse") == ["low", "high", "nan"]
+
+
+def test_runs_that_show_another_metric_are_marked_and_follow_the_monitored_ones(look):
+    for name, value in ("low", 0.5), ("high", 0.9):
+        write_run(f"runs/{name}", best=best(value, "val/acc", "max"))
+    write_run("runs/unmonitored", metrics=losses([0.7], "val/acc") + losses([0.1]))
+    assert look.names("--sort", "metric") == ["high", "low", "unmonitored"]
+    assert look.names("--sort", "metric", "--metric", "val/acc") == ["high", "unmonitored", "low"]
+    assert all(words in look("ls") for words in ("best val/acc", "[1] 0.1", "\n[1] last train/loss\n"))
+
+
+@pytest.mark.parametrize("condition", ["flag=true", "flag=True", "ema=null", "ema=None", "stages=[fit,test]"])
+def test_a_value_is_written_as_in_an_override(look, condition):
+    write_run("runs/a", settings={"flag": True, "ema": None, "stages": ["fit", "test"]})
+    write_run("runs/b", settings={"flag": False, "ema": {"decay": 0.9}, "stages": ["fit"]})
+    assert look.names("--where", condition) == ["a"]
 
 
 def test_without_a_monitor_a_recent_loss_is_shown_and_a_named_metric_is_found_anywhere(look):
@@ -103,7 +125,13 @@ def test_a_run_on_another_host_is_judged_by_its_heartbeat(look, leave_lease, age
     "damage",
     [
         *(b"", b'{"format": 1, "sta', b"\xff\x00", b"[]", None, {"format": 99}, {"step": "ten"}, {"config": []}),
-        *({"status": "odd"}, {"best": {"value": 1}}, {"best": [1]}, {"launches": [{"started": "yesterday"}]}),
+        *(
+            {"status": "odd"},
+            {"stages_done": None},
+            {"best": {"value": 1}},
+            {"best": [1]},
+            {"launches": [{"started": "yesterday"}]},
+        ),
     ],
 )
 def test_a_damaged_folder_is_one_marked_row(look, damage):
@@ -125,6 +153,13 @@ def test_a_folder_with_only_its_config_is_pending(look):
     Path("runs/queued/resolved.yaml").write_text("model: {}\n")
     assert "pending" in look("ls")
     assert "pending" in look("show", "queued")
+
+
+def test_a_pending_run_is_compared_by_its_stored_config(look):
+    write_run("runs/a")
+    Path("runs/queued").mkdir()
+    Path("runs/queued/resolved.yaml").write_text("model: {_target_: my.Model, lr: 0.2}\nseed: 23\n")
+    assert look.json("diff", "a", "queued")["settings"] == {"model.lr": {"a": 0.1, "b": 0.2}}
 
 
 def test_nested_and_linked_runs_are_listed_once(look):

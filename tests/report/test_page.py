@@ -46,6 +46,14 @@ def test_media_is_grouped_by_key_and_ordered_by_step(look):
     assert steps == {"map": [None], "rollout": [3], "val/x": [2, 10]}
 
 
+def test_media_keys_are_named_as_logged_and_a_caption_does_not_hide_its_picture(look):
+    media = write_run("runs/a").media
+    for name in "val/my%20%E7%94%BB/step-1.png", "sample-step-1.png":
+        noise(media / name, 4)
+    (media / "sample-step-1.txt").write_text("a cat")
+    assert [gallery["name"] for gallery in data_of(look, "a")["media"]] == ["sample.png", "sample.txt", "val/my 画"]
+
+
 def test_media_past_its_room_is_thinned_for_every_key_and_the_page_says_so(look):
     media = write_run("runs/a").media
     for step in range(17):
@@ -54,6 +62,15 @@ def test_media_past_its_room_is_thinned_for_every_key_and_the_page_says_so(look)
     for gallery in data_of(look, "a", "--media-mb", 0.065)["media"]:
         assert [frame["step"] for frame in gallery["tracks"][0]["frames"]] == [0, 8, 16]
     assert "28 files in media/ did not go into this page" in Path("report.html").read_text()
+
+
+def test_the_batches_of_a_long_test_do_not_crowd_out_the_rest(look):
+    media = write_run("runs/a").media
+    for name in "val/x/step-1.png", *(f"test/x/step-9-batch{batch:04}.png" for batch in range(100)):
+        noise(media / name, 50)
+    names = [gallery["name"] for gallery in data_of(look, "a", "--media-mb", 0.5)["media"]]
+    assert (len(names), names[-1]) == (17, "val/x")
+    assert "84 files in media/ did not go into this page" in Path("report.html").read_text()
 
 
 def test_a_large_picture_is_made_smaller_and_a_broken_one_is_a_warning(look):

@@ -109,6 +109,33 @@ def test_a_run_from_python_is_continued_from_python(look, command, advice):
     assert advice in look("show", "a")
 
 
+@pytest.mark.parametrize(("step", "command"), [(10, "train -r runs/a --allow-change"), (15, "train -r runs/a")])
+def test_the_command_to_continue_allows_a_change_that_no_checkpoint_holds_yet(look, step, command):
+    changing = launch(10, step, ended=None, command=["unpause", "train", "-r", "a", "model.lr=1", "--allow-change"])
+    write_run("runs/a", status="running", step=step, launches=[launch(), changing])
+    assert look.json("show", "a")["continue"] == f"unpause {command}"
+
+
+def test_only_a_run_that_was_submitted_is_continued_by_submit(look):
+    folder = write_run("runs/a", status="paused", launches=[launch(outcome="paused", job="12")])
+    assert look.json("show", "a")["continue"] == "unpause train -r runs/a"
+    folder.job.mkdir()
+    assert look.json("show", "a")["continue"] == "unpause submit -r runs/a"
+
+
+def test_times_from_before_the_record_was_made_anew_are_not_booked_to_its_launches(look):
+    rows = [timing(0, 10, 10, training=10), timing(0, 105, 20, training=5)]
+    write_run("runs/a", launches=[launch(10, 20, started=100, ended=105)], timings=rows)
+    assert look.json("show", "a")["goodput"]["total_seconds"] == 5
+
+
+def test_a_long_name_leaves_its_chart_room_for_both_its_ends_and_its_value(look, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    write_run("runs/a", metrics=losses([1, 0.125], f"val/{'layer.' * 20}norm"))
+    (title,) = (line for line in look("show", "a").splitlines() if line.startswith("val/"))
+    assert len(title) == 40 and title.endswith("norm  0.125")
+
+
 def test_a_finished_run_has_no_command_to_continue(look):
     write_run("runs/a")
     assert look.json("show", "a")["continue"] is None

@@ -64,7 +64,7 @@ def compare(a: Summary, b: Summary) -> Comparison:
     walks = [
         _walk(name, curves["a"][name], curves["b"][name]) for name in names if all(name in c for c in curves.values())
     ]
-    launch_a, launch_b = (run.record.launches[-1] if run.record.launches else Launch() for run in (a, b))
+    launch_a, launch_b = _last_to_train(a), _last_to_train(b)
     return Comparison(
         a,
         b,
@@ -79,6 +79,12 @@ def compare(a: Summary, b: Summary) -> Comparison:
         parting=min((parting for parting, _ in walks if parting), key=lambda parting: parting.step, default=None),
         compared=sum(count for _, count in walks),
     )
+
+
+def _last_to_train(run: Summary) -> Launch:
+    """A launch that ended while it was starting has recorded no hardware, and has had no part in the result."""
+    launches = run.record.launches or [Launch()]
+    return next((launch for launch in reversed(launches) if launch.hardware), launches[-1])
 
 
 def _versions(launch: Launch) -> dict[str, Any]:

@@ -146,7 +146,11 @@ def continue_command(run: Summary) -> str | None:
     if not is_from_python(run):
         # Not the recorded command, which may say --fresh or name a config that has been edited since.
         folder = str(run.folder if is_here else path.relative_to(home) if path.is_relative_to(home) else path)
-        words = ["unpause", "submit" if launch.job else "train", "-r", f"./{folder}" if folder[0] == "-" else folder]
+        # `submit` knows the sbatch options only of a job that it submitted.
+        verb = "submit" if launch.job and run.folder.job.is_dir() else "train"
+        words = ["unpause", verb, "-r", f"./{folder}" if folder[0] == "-" else folder]
+        if "--allow-change" in launch.command and run.step <= launch.first_step:
+            words.append("--allow-change")  # No checkpoint holds the new settings yet.
     elif launch.command[0].endswith(".py") and "ipykernel" not in launch.command[0]:
         words = ["python", *launch.command]
     else:

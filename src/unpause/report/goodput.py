@@ -1,12 +1,14 @@
 """Where a run's time went, over all its launches."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from unpause.report.summary import Summary, timestamp
+from unpause.report.summary import Summary
 from unpause.runs.metrics import read_rows
+from unpause.runs.record import timestamp
 
 KINDS = {
     "training": "training",
@@ -68,12 +70,15 @@ class TimeAccount:
 
 def account_for(run: Summary) -> TimeAccount:
     launches = run.record.launches
+    began = {index: timestamp(launch.started) for index, launch in enumerate(launches)}
     rows = defaultdict(list)
     for row in filter(_is_timing, read_rows(run.folder.timings)):
-        rows[row["launch"]].append(row)
+        # A run.json that was made anew counts its launches from 0 again.
+        if row["time"] >= began.get(row["launch"], math.inf):
+            rows[row["launch"]].append(row)
 
     # From the newest launch back: a step was lost if any later launch began before it.
-    kept_until = float("inf")
+    kept_until = math.inf
     if run.status in ("killed", "failed", "diverged"):
         kept_until = max(run.folder.step_checkpoints(), default=0)
         if run.folder.final.exists() and run.record.stages_done:
@@ -85,7 +90,7 @@ def account_for(run: Summary) -> TimeAccount:
         lost_steps = int(last_step - min(max(kept_until, launch.first_step), last_step))
         seconds = _split(rows[index], launch.first_step, kept_until)
         # A launch is recorded only once it holds the folder, which may be well after its process began.
-        started = min(timestamp(launch.started), ended - sum(seconds.values()))
+        started = min(began[index], ended - sum(seconds.values()))
         times.append(LaunchTime(seconds, last_step, lost_steps, started, ended))
         if launch.resumed or last_step > launch.first_step:  # One that died while starting never chose a step.
             kept_until = min(kept_until, launch.first_step)

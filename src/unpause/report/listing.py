@@ -5,6 +5,7 @@ import math
 import operator
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from unpause.report.curves import as_number
 from unpause.report.settings import Settings, differing_keys, spell
 from unpause.report.summary import STATUSES, Score, Summary, summarize
 from unpause.report.tail import last_row
-from unpause.runs.folder import RunFolder, local_path, runs_root
+from unpause.runs.folder import RunFolder, folders_named
 
 MAX_DEPTH = 4
 """How far below the root runs are looked for. A project's folder may also hold a data set of a million files."""
@@ -37,9 +38,8 @@ class Entry:
 
 def find_root(text: str) -> Path:
     """A folder, given by its path or by its name under the root, as a sweep's is."""
-    for path in local_path(text), runs_root() / text:
-        if path.is_dir():
-            return path
+    if folders := folders_named(text):
+        return folders[0]
     raise Refused(f"{text} is not a folder. Give a run, or a folder that holds runs.")
 
 
@@ -130,9 +130,16 @@ def _parse_condition(condition: str, entries: list[Entry]) -> Callable[[Settings
     def equals(settings: Settings) -> bool:
         if _is_number(settings.get(key)):
             return bool(settings[key] == number)
-        return key in settings and spell(settings[key]).replace(", ", ",") == wanted.replace(", ", ",")
+        if key in settings and (settings[key] is None or isinstance(settings[key], bool)):
+            return wanted.lower() in (spell(settings[key]), str(settings[key]).lower())
+        return key in settings and _bare(spell(settings[key])) == _bare(wanted)
 
     return equals if sign != "!=" else lambda settings: not equals(settings)
+
+
+def _bare(text: str) -> str:
+    """A list as an override has it: [fit,test] for ["fit", "test"]."""
+    return re.sub(r"[\"' ]", "", text) if text.startswith("[") else text
 
 
 def _is_number(value: object) -> bool:
@@ -154,10 +161,23 @@ def _setting_named(name: str, entries: list[Entry], option: str, others: Sequenc
     raise Refused(f"{option} {name}: no run has this setting.{did_you_mean(name, [*keys, *others])}")
 
 
-def _by_score(entry: Entry) -> tuple[str, float] | None:
-    if entry.score is None or math.isnan(entry.score.value):
-        return None
-    return entry.score.metric, -entry.score.value if entry.score.mode == "max" else entry.score.value
+def metric_labels(entries: Sequence[Entry]) -> list[str]:
+    """What the runs' scores measure: monitored metrics first, then those that the most runs show."""
+    counts = Counter((entry.score.mode is None, entry.score.label) for entry in entries if entry.score)
+    return [label for _, label in sorted(counts, key=lambda kind: (kind[0], -counts[kind], kind[1]))]
+
+
+def _by_score(entries: Sequence[Entry]) -> Callable[[Entry], Any]:
+    """One metric after another. A run that does not monitor a metric takes its direction from one that does."""
+    metrics = [label.partition(" ")[2] for label in metric_labels(entries)]
+    rising = {entry.score.metric for entry in entries if entry.score and entry.score.mode == "max"}
+
+    def rank(entry: Entry) -> tuple[int, float] | None:
+        if (score := entry.score) is None or math.isnan(score.value):
+            return None
+        return metrics.index(score.metric), -score.value if score.metric in rising else score.value
+
+    return rank
 
 
 def _naturally(text: str) -> list[Any]:
@@ -172,14 +192,13 @@ _SORT_KEYS: dict[str, Callable[[Entry], Any]] = {
     "progress": lambda entry: entry.run.progress,
     "step": lambda entry: entry.run.step,
     "restarts": lambda entry: entry.run.restarts,
-    "metric": _by_score,
 }
 
 
 def sort(entries: list[Entry], by: str, reverse: bool = False) -> list[Entry]:
     """By a column or a setting. Runs without a value go last either way."""
-    if (sort_key := _SORT_KEYS.get(by)) is None:
-        key = _setting_named(by, entries, "--sort", list(_SORT_KEYS))
+    if (sort_key := _by_score(entries) if by == "metric" else _SORT_KEYS.get(by)) is None:
+        key = _setting_named(by, entries, "--sort", [*_SORT_KEYS, "metric"])
 
         def sort_key(entry: Entry) -> Any:
             value = entry.settings.get(key)

@@ -3,12 +3,13 @@
 import base64
 import io
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from PIL import Image
 
@@ -30,6 +31,7 @@ _STILLS = (".png", ".jpg", ".jpeg")
 _LARGE_BYTES = 300_000
 _LONGEST_SIDE = 1600
 _MOST_FRAMES = 60
+_MOST_VARIANTS = 16
 _STEP = re.compile(r"(?:^|[-_.])step[-_=]?(\d+)")
 
 
@@ -48,7 +50,7 @@ class Track:
 def collect_media(folders: Sequence[RunFolder], budget: float) -> list[Track]:
     """Tracks add frames in turn, so each has its newest and a spread of the rest when `budget` bytes run out."""
     tracks = [Track(key, run, files) for run, folder in enumerate(folders) for key, files in _by_key(folder).items()]
-    queues = [[track.files[index] for index in _coarse_to_fine(len(track.files))[:_MOST_FRAMES]] for track in tracks]
+    queues = list(_queues(tracks))
     full: set[int] = set()
     for turn in zip_longest(*queues):
         for index, file in enumerate(turn):
@@ -70,17 +72,33 @@ def collect_media(folders: Sequence[RunFolder], budget: float) -> list[Track]:
     return tracks
 
 
+def _queues(tracks: Sequence[Track]) -> Iterator[list[tuple[int | None, Path]]]:
+    """Each track's files, the most wanted first. A test writes a key for every batch, which would fill the page."""
+    variants: Counter[Path] = Counter()
+    for track in tracks:
+        path = track.files[0][1]
+        is_variant = path.name.startswith("step-")
+        variants[path.parent] += is_variant
+        most = 0 if is_variant and variants[path.parent] > _MOST_VARIANTS else _MOST_FRAMES
+        yield [track.files[index] for index in _coarse_to_fine(len(track.files))[:most]]
+
+
 def _by_key(folder: RunFolder) -> dict[str, list[tuple[int | None, Path]]]:
     """train/samples/step-00000010.png is step 10 of train/samples, and map.png is all there is of map."""
-    keys: dict[str, list[tuple[int | None, Path]]] = defaultdict(list)
+    keys: dict[tuple[str, str], list[tuple[int | None, Path]]] = defaultdict(list)
     for path in sorted(folder.media.rglob("*")):
         if path.suffix.lower() not in _TYPES or path.name.startswith(".") or not path.is_file():
             continue
         numbered = _STEP.search(path.stem)
         rest = _STEP.sub("", path.stem, count=1).strip("-_.")
-        key = (path.parent.relative_to(folder.media) / rest).as_posix()
-        keys["media" if key == "." else key].append((int(numbered[1]) if numbered else None, path))
-    return {key: sorted(files, key=lambda file: file[0] or 0) for key, files in keys.items()}
+        key = unquote((path.parent.relative_to(folder.media) / rest).as_posix())
+        keys["media" if key == "." else key, path.suffix].append((int(numbered[1]) if numbered else None, path))
+    # A slider shows one file a step, so a picture and its caption cannot share one.
+    kinds = Counter(key for key, _ in keys)
+    return {
+        key + suffix * (kinds[key] > 1): sorted(files, key=lambda file: file[0] or 0)
+        for (key, suffix), files in keys.items()
+    }
 
 
 def _coarse_to_fine(count: int) -> list[int]:

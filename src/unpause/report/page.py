@@ -24,7 +24,7 @@ from unpause.report.media import Track, collect_media
 from unpause.report.settings import differing_keys, spell_in
 from unpause.report.summary import Summary, open_run
 from unpause.runs.files import write_text
-from unpause.runs.folder import RunFolder, local_path, runs_root
+from unpause.runs.folder import RunFolder, folders_named
 
 _ASSETS = files("unpause.report") / "assets"
 _COLOURS = (
@@ -48,7 +48,7 @@ def gather_runs(names: Sequence[str]) -> list[Summary]:
     """Each name is a run, or a folder that holds runs, such as a sweep's."""
     runs: dict[Path, Summary] = {}
     for name in names:
-        root = next((path for path in (local_path(name), runs_root() / name) if path.is_dir()), None)
+        root = next(iter(folders_named(name)), None)
         inside = [run for run in find_runs(root) if run.folder.path != root.absolute()] if root else []
         for run in inside or [open_run(name)]:
             if run.status == "damaged":

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from unpause.runs.identity import is_without_effect
+
 Settings = Mapping[str, Any]
 """Leaves by dotted key."""
 
@@ -11,7 +13,7 @@ ABSENT = "-"
 
 
 def differing_keys(runs: Sequence[Settings]) -> list[str]:
-    """The keys that tell the runs apart: first those that most runs have, then those with the most values."""
+    """The keys that tell the runs apart: first by whether they bear on the result, then by how many runs and values."""
     seen: dict[str, list[str]] = {}
     for settings in runs:
         for key, value in settings.items():
@@ -25,7 +27,7 @@ def differing_keys(runs: Sequence[Settings]) -> list[str]:
         # `ema: null` beside another run's `ema.decay` is told by the latter.
         if (len(values) < len(runs) or len(distinct[key]) > 1) and not (key in sections and distinct[key] == {"None"})
     ]
-    return sorted(keys, key=lambda key: (-len(seen[key]), -len(distinct[key]), key))
+    return sorted(keys, key=lambda key: (is_without_effect(key), -len(seen[key]), -len(distinct[key]), key))
 
 
 def spell(value: Any) -> str:

@@ -10,7 +10,7 @@ from unpause.report.curves import as_number
 from unpause.report.tail import last_row
 from unpause.runs.folder import RunFolder, find_run
 from unpause.runs.lease import holder
-from unpause.runs.record import RunRecord
+from unpause.runs.record import RunRecord, timestamp
 
 STATUSES = ("running", "paused", "finished", "killed", "failed", "diverged", "pending", "damaged")
 
@@ -77,10 +77,6 @@ class Summary:
         }
 
 
-def timestamp(text: str) -> float:
-    return datetime.fromisoformat(text).timestamp()
-
-
 def summarize(folder: RunFolder, name: str) -> Summary:
     """Never raises: a folder that cannot be understood has the status `damaged`."""
     try:
@@ -105,7 +101,18 @@ def open_run(text: str) -> Summary:
     if summary.status == "damaged":
         folder.read_record()  # Its refusals say the most.
         raise Refused(f"{folder}: {summary.reason}. Training the run again repairs it.")
+    if summary.status == "pending":
+        summary.record.config = _stored_config(folder)
     return summary
+
+
+def _stored_config(folder: RunFolder) -> dict[str, Any]:
+    import yaml  # `ls` does without it
+
+    try:
+        return dict(yaml.safe_load(folder.resolved.read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError):
+        raise Refused(f"{folder}/resolved.yaml cannot be read. Submit the run again.") from None
 
 
 def _summarize(folder: RunFolder, name: str) -> Summary:
@@ -113,7 +120,6 @@ def _summarize(folder: RunFolder, name: str) -> Summary:
     held_by = holder(folder) if record.status == "running" else None
     if record.status == "running" and held_by is None:
         record = RunRecord.read(folder.record)  # It may have ended in good order between the two looks.
-    _check_types(record)
     status, step, reason, active = str(record.status), record.step, "", None
     if record.launches:
         launch = record.launches[-1]
@@ -132,16 +138,3 @@ def _best(record: RunRecord) -> Score | None:
     if not record.best or (value := as_number(record.best["value"])) is None:
         return None
     return Score(str(record.best["metric"]), value, int(record.best["step"]), str(record.best["mode"]))
-
-
-def _check_types(record: RunRecord) -> None:
-    """What is valid JSON of the wrong shape fails here, and not half-way through a table."""
-    expected: list[tuple[object, Any]] = [(record.step, int), (record.total_steps or 0, int), (record.epoch, int)]
-    expected += [(record.config, dict), (record.code, dict)]
-    for launch in record.launches:
-        expected += [(launch.first_step, int), (launch.last_step, int), (launch.reason, str), (launch.outcome, str)]
-        expected += [(launch.caveats, list), (launch.changes, list), (launch.versions, dict), (launch.hardware, dict)]
-        expected += [(launch.directory, str), (launch.command, list), *((word, str) for word in launch.command)]
-        timestamp(launch.started), timestamp(launch.ended or launch.started)
-    if record.status not in STATUSES or not all(isinstance(value, kind) for value, kind in expected):
-        raise ValueError("wrong type")

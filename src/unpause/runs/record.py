@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from unpause.errors import Refused
 from unpause.runs.files import write_text
@@ -18,6 +18,11 @@ Outcome = Literal["running", "paused", "finished", "failed", "diverged", "killed
 
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
+def timestamp(text: str) -> float:
+    """A time that `now` gave, in seconds since 1970."""
+    return datetime.fromisoformat(text).timestamp()
 
 
 @dataclass
@@ -81,9 +86,11 @@ class RunRecord:
                     " Upgrade unpause to open it."
                 )
             launches = [_from_known_keys(Launch, launch) for launch in stored["launches"]]
-            return _from_known_keys(cls, {**stored, "launches": launches})
+            record: RunRecord = _from_known_keys(cls, {**stored, "launches": launches})
+            _check_types(record)
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a run record") from error
+        return record
 
     def write(self, path: Path) -> None:
         write_text(path, json.dumps(dataclasses.asdict(self), indent=2, default=repr) + "\n")
@@ -92,3 +99,17 @@ class RunRecord:
 def _from_known_keys(kind: Any, stored: dict[str, Any]) -> Any:
     # A later release may add keys without a new format.
     return kind(**{key: value for key, value in stored.items() if key in kind.__dataclass_fields__})
+
+
+def _check_types(record: RunRecord) -> None:
+    """Valid JSON of the wrong shape fails here, and not half-way through a table or a launch."""
+    counts = record.step, record.total_steps or 0, record.epoch, record.stages_done, record.metrics_bytes
+    expected: list[tuple[object, type]] = [(count, int) for count in counts]
+    expected += [(record.config, dict), (record.code, dict), (record.best or {}, dict), (record.earlier_configs, list)]
+    for launch in record.launches:
+        expected += [(launch.first_step, int), (launch.last_step, int), (launch.reason, str), (launch.outcome, str)]
+        expected += [(launch.caveats, list), (launch.changes, list), (launch.versions, dict), (launch.hardware, dict)]
+        expected += [(launch.directory, str), (launch.command, list), *((word, str) for word in launch.command)]
+        timestamp(launch.started), timestamp(launch.ended or launch.started)
+    if record.status not in get_args(Status) or not all(isinstance(value, kind) for value, kind in expected):
+        raise TypeError

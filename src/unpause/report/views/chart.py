@@ -8,8 +8,8 @@ from plotille import Canvas
 from rich.text import Text
 
 from unpause.report.curves import Curve
-from unpause.report.views.screen import text
-from unpause.report.wording import format_value
+from unpause.report.views.screen import shorten
+from unpause.report.wording import format_value, printable
 
 _HEIGHT = 7
 _LABEL_WIDTH = 9
@@ -20,7 +20,8 @@ def draw_chart(name: str, curve: Curve, restarts: Sequence[int], width: int, log
     """`width` columns of text. A mark on the step axis is a restart."""
     columns = max(width - _LABEL_WIDTH - 2, 8)
     finite = curve.finite()
-    title = Text.assemble(text(name, "bold"), "  ", (format_value(curve.values[-1]), "cyan"))
+    newest = format_value(curve.values[-1])
+    title = Text.assemble((shorten(printable(name), width - len(newest) - 2), "bold"), "  ", (newest, "cyan"))
     bad = curve.non_finite_steps() if len(finite) < len(curve) else []
     notes = [Text(f"{len(bad):,} not finite, from step {bad[0]:,}".rjust(width), "red")] if bad else []
     points = finite.by_step().outline(2 * columns)

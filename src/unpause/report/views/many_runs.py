@@ -11,10 +11,10 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.style import Style
 
-from unpause.report.listing import Entry, telling_keys
+from unpause.report.listing import Entry, metric_labels, telling_keys
 from unpause.report.settings import ABSENT, short_names, spell_in
 from unpause.report.summary import STATUSES, Summary
-from unpause.report.views.screen import STATUS_STYLES, display, open_console, text
+from unpause.report.views.screen import STATUS_STYLES, display, open_console, shorten, text
 from unpause.report.wording import counted, format_age, format_value, printable
 from unpause.terminal import name_some
 
@@ -30,6 +30,7 @@ class _Column:
     cells: list[str]
     right: bool = False
     styles: list[str] = field(default_factory=list)
+    footnote: str = ""
     width: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -37,11 +38,8 @@ class _Column:
         self.width = max(map(cell_len, {self.title, *self.cells}))
 
     def fit(self, cell: str) -> str:
+        cell = shorten(cell, self.width)
         spare = self.width - cell_len(cell)
-        if spare < 0:
-            # Names and paths differ at both ends.
-            tail = cell[len(cell) - self.width // 2 :]
-            return set_cell_size(cell, max(self.width - cell_len(tail) - 1, 0)) + "…" + tail
         return " " * spare + cell if self.right else cell + " " * spare
 
 
@@ -66,7 +64,9 @@ def show_runs(entries: Sequence[Entry]) -> None:
     rest = f" They also differ in {name_some(keys[shown:])}." if keys[shown:] else ""
     if len(entries) > 1:
         print()
-        display(console, text(f"{counted(len(entries), 'run')}: {tally}.{rest}", "dim"))
+        notes = [column.footnote for column in columns if column.footnote]
+        for note in (*notes, f"{counted(len(entries), 'run')}: {tally}.{rest}"):
+            display(console, text(note, "dim"))
 
 
 def _own_columns(entries: Sequence[Entry]) -> list[_Column]:
@@ -89,16 +89,15 @@ def _percent(share: float) -> str:
 
 
 def _score_column(entries: Sequence[Entry]) -> _Column:
+    """Headed by the first metric. A value of another one has a number, which the footnote explains."""
+    title, *others = metric_labels(entries)
+    marks = {label: f"[{number}] " for number, label in enumerate(others, 1)}
     scores = [entry.score for entry in entries]
-    values = [format_value(score.value) if score else ABSENT for score in scores]
-    kinds = {(score.label, score.mode) for score in scores if score}
-    if len(kinds) > 1:
-        width = max(map(len, values))
-        return _Column("metric", [f"{v:>{width}} {s.label if s else ''}" for v, s in zip(values, scores, strict=True)])
-    label, mode = kinds.pop()
-    best = (max if mode == "max" else min)(score.value for score in scores if score)
-    styles = ["bold" if mode and len(scores) > 1 and score and score.value == best else "" for score in scores]
-    return _Column(label, values, right=True, styles=styles)
+    cells = [marks.get(score.label, "") + format_value(score.value) if score else ABSENT for score in scores]
+    rivals = [score for score in scores if score and score.mode and score.label == title]
+    best = min(rivals, key=lambda score: -score.value if score.mode == "max" else score.value, default=None)
+    styles = ["bold" if len(rivals) > 1 and score is best else "" for score in scores]
+    return _Column(title, cells, True, styles, footnote="  ".join(mark + label for label, mark in marks.items()))
 
 
 def _width(columns: Sequence[_Column]) -> int:

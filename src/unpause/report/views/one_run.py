@@ -1,7 +1,6 @@
 """The view of `unpause show`."""
 
 import fnmatch
-import shlex
 from collections.abc import Iterator, Sequence
 from time import sleep
 from typing import NamedTuple
@@ -197,7 +196,7 @@ def _checkpoints(details: Details, most: int | None) -> Iterator[RenderableType]
 
 
 def _next_step(run: Summary) -> Iterator[RenderableType]:
-    folder = shlex.quote(str(run.folder))
+    folder = run.folder.quoted
     if command := continue_command(run):
         title = "To continue"
     elif run.status == "running":

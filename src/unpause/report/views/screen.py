@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -50,6 +51,14 @@ def display(console: Console, view: RenderableType) -> None:
 
 def text(content: object, style: str = "") -> Text:
     return Text(printable(content), style, overflow="fold")
+
+
+def shorten(words: str, width: int) -> str:
+    """In the middle, since names and paths differ at both ends."""
+    if cell_len(words) <= width:
+        return words
+    tail = set_cell_size(words[::-1], width // 2)[::-1].lstrip()
+    return set_cell_size(words, max(width - cell_len(tail) - 1, 0)).rstrip() + "…" + tail
 
 
 def heading(title: str, note: str = "") -> Text:
