@@ -136,6 +136,14 @@ def test_a_long_name_leaves_its_chart_room_for_both_its_ends_and_its_value(look,
     assert len(title) == 40 and title.endswith("norm  0.125")
 
 
+@pytest.mark.parametrize("name", ["metrics.jsonl", "timings.jsonl"])
+def test_a_file_that_cannot_be_read_is_named(look, name):
+    path = write_run("runs/a").path / name
+    path.unlink()
+    path.mkdir()
+    assert name in look("show", "a", expect=2)
+
+
 def test_a_finished_run_has_no_command_to_continue(look):
     write_run("runs/a")
     assert look.json("show", "a")["continue"] is None

@@ -71,7 +71,7 @@ def test_hold_outlasts_a_hard_linked_backup_and_a_failed_read(folder, monkeypatc
 
     hold = lease.Hold(folder)
     os.link(folder.lease, folder.path / "backup")
-    assert hold.is_held()
+    assert hold.is_held() and lease.holder(folder) is not None
     with monkeypatch.context() as patch:
         patch.setattr(Path, "read_bytes", fail)
         assert hold.is_held()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from unpause.errors import Refused
 from unpause.report.summary import Summary
+from unpause.runs.folder import RunFolder
 from unpause.runs.metrics import read_rows
 from unpause.runs.record import timestamp
 
@@ -72,7 +74,7 @@ def account_for(run: Summary) -> TimeAccount:
     launches = run.record.launches
     began = {index: timestamp(launch.started) for index, launch in enumerate(launches)}
     rows = defaultdict(list)
-    for row in filter(_is_timing, read_rows(run.folder.timings)):
+    for row in _read_timings(run.folder):
         # A run.json that was made anew counts its launches from 0 again.
         if row["time"] >= began.get(row["launch"], math.inf):
             rows[row["launch"]].append(row)
@@ -98,6 +100,13 @@ def account_for(run: Summary) -> TimeAccount:
 
     gaps = (after.started - before.ended for before, after in pairwise(times))
     return TimeAccount(times, sum(max(gap, 0.0) for gap in gaps), _pace(rows[len(launches) - 1]))
+
+
+def _read_timings(folder: RunFolder) -> list[dict[str, Any]]:
+    try:
+        return list(filter(_is_timing, read_rows(folder.timings)))
+    except OSError as error:
+        raise Refused(f"Cannot read {folder}/timings.jsonl: {error.strerror}.") from None
 
 
 def _is_timing(row: dict[str, Any]) -> bool:

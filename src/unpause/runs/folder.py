@@ -114,7 +114,8 @@ class RunFolder:
         except PermissionError:
             raise Refused(f"{self}/run.json cannot be read: permission denied. Ask the run's owner.") from None
         except (OSError, ValueError) as error:
-            raise Refused(f"{self}/run.json cannot be read ({error}). Training the run again repairs it.") from None
+            why = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise Refused(f"{self}/run.json cannot be read: {why}. Training the run again repairs it.") from None
 
 
 def folders_named(text: str) -> list[Path]:

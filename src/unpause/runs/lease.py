@@ -27,7 +27,10 @@ class Holder(NamedTuple):
     pid: int
 
     def __str__(self) -> str:
-        return f"process {self.pid} on {self.host.partition(_CONTAINER_MARK)[0]}"
+        return f"process {self.pid} on {self.host.partition(_CONTAINER_MARK)[0]}" if self.pid else "another process"
+
+
+_UNKNOWN = Holder("", 0)
 
 
 class LeaseLost(Failed):
@@ -37,11 +40,10 @@ class LeaseLost(Failed):
 def holder(folder: RunFolder) -> Holder | None:
     """Who holds the folder. A holder that died on another host counts until its lease runs out."""
     beat = _last_heartbeat(folder)
-    if beat is None or (owner := _lease(folder).owner) is None:
+    if beat is None or time.time() - beat >= LEASE_SECONDS:
         return None
-    if owner.hostname == _this_host() and not _is_alive(owner.pid):
-        return None
-    return Holder(owner.hostname, owner.pid) if time.time() - beat < LEASE_SECONDS else None
+    who = _owner(_lease(folder))
+    return None if who.host == _this_host() and not _is_alive(who.pid) else who
 
 
 class Hold:
@@ -57,8 +59,7 @@ class Hold:
                 self._lease.acquire(timeout=0.2)
                 return
             waited = time.monotonic() - started
-            owner = self._lease.owner
-            who = Holder(owner.hostname, owner.pid) if owner else "another process"
+            who = _owner(self._lease)
             if _last_heartbeat(folder) not in (first_beat, None) or waited > 2 * LEASE_SECONDS:
                 raise Refused(
                     f"{folder} is in use by {who}. Pause that launch with `unpause stop {folder.quoted}`,"
@@ -96,6 +97,12 @@ def _lease(folder: RunFolder) -> "SoftFileLease":
     return SoftFileLease(
         folder.lease, lease_duration=LEASE_SECONDS, heartbeat_interval=HEARTBEAT_SECONDS, thread_local=False
     )
+
+
+def _owner(lease: "SoftFileLease") -> Holder:
+    """filelock names none while the file has a second hard link, as it has after `cp -al`."""
+    owner = lease.owner
+    return Holder(owner.hostname, owner.pid) if owner else _UNKNOWN
 
 
 def _last_heartbeat(folder: RunFolder) -> float | None:
