@@ -88,6 +88,22 @@ def test_buffer_that_is_replaced_at_each_step_is_put_back_and_a_mask_is_left_alo
     assert trainer.lightning_module.mask.isinf().all()
 
 
+def test_buffer_that_a_later_hook_poisons_is_put_back_or_ends_the_run():
+    class Smoothing(Net):
+        def __init__(self):
+            super().__init__([3, 6])
+            self.register_buffer("total", torch.zeros(100))
+
+        def on_train_batch_end(self, outputs, *_):
+            self.total += outputs["loss"]
+
+    trainer = fitted(Smoothing, Guard())
+    expected = torch.tensor(trainer.logger.values("loss_step")).nansum().item()
+    assert trainer.lightning_module.total[0].item() == pytest.approx(expected)
+    with pytest.raises(Diverged, match="step 3: it poisoned the buffer total"):
+        fitted(Smoothing, Guard(buffers_mb=50 / 2**20))
+
+
 def test_expanded_buffer_beside_a_poisoned_one_is_left_alone():
     def model():
         net = Net([3])

@@ -13,6 +13,7 @@ from unpause import terminal
 from unpause.bridge.internals.epoch_totals import Totals, epoch_totals, undo_non_finite
 from unpause.bridge.internals.foreach import norms
 from unpause.bridge.internals.gradient_sharing import shares_every_gradient
+from unpause.bridge.internals.loops import after_batch_is_logged
 from unpause.bridge.internals.steps import completed_steps, ends_step
 from unpause.bridge.namespace import derives_from
 from unpause.bridge.ranks import current_ranks
@@ -27,6 +28,7 @@ from unpause.errors import Diverged, Refused
 _COLLAPSED_SCALE = 2.0**-16
 _ALL_STEPS = "steps"
 _LOSS = "the loss"
+_NO_COPY = "it poisoned the buffer {}, which lies beyond guard.buffers_mb and has no copy"
 
 
 @dataclass
@@ -58,6 +60,8 @@ class Guard(Callback):
         self._loss_hooks: list[Any] = []
         self._masking: set[str] | None = None
         """The weights that began with infinities, and so hold them on purpose. None before the first batch."""
+        self._hooked: Any = None
+        self._was_bad = False
 
     @property
     def state_key(self) -> str:
@@ -128,6 +132,7 @@ class Guard(Callback):
         if self._gate is not None:
             self._gate.remove()
         self._gate = self._step = self._masking = None
+        self._was_bad = False
         self._remove_loss_hooks()
 
     def _trained_weights(self, shards: bool = False) -> list[tuple[str, Tensor]]:
@@ -223,7 +228,7 @@ class Guard(Callback):
             if name := self._first_spoiled(self._trained_weights(shards=True)):
                 lost = f"the weight {name} is not finite"
         if name := self._buffers.beyond_repair():
-            lost = lost or f"it poisoned the buffer {name}, which lies beyond guard.buffers_mb and has no copy"
+            lost = lost or _NO_COPY.format(name)
         found = self._ranks.from_all((step.culprit, lost))
         rank = max(range(len(found)), key=lambda at: (found[at][0] == _LOSS, bool(found[at][0])))
         step.culprit = found[rank][0] + (f" on rank {rank}" if len(found) > 1 else "")
@@ -236,6 +241,18 @@ class Guard(Callback):
         if self._ranks.is_first and (self._troubled <= 10 or self._troubled % 100 == 0):
             action = "Bad gradient entries were set to zero" if self._zeroes else "The step was skipped"
             terminal.warn(f"Step {number}: {step.culprit} is not finite. {action} ({self._troubled} so far).{put_back}")
+        self._was_bad = True
+        if self._hooked is not trainer:  # no earlier, so that a healthy run pays nothing
+            self._hooked = trainer
+            after_batch_is_logged(trainer, self._repair_after_hooks)
+
+    def _repair_after_hooks(self) -> None:
+        """The model's `on_train_batch_end` follows ours, and may have put the bad step's outputs into a buffer."""
+        if self._was_bad:
+            self._was_bad = False
+            self._buffers.repair(after_bad_step=True)
+            if name := next(filter(None, self._ranks.from_all(self._buffers.beyond_repair())), None):
+                self._diverge(completed_steps(self._trainer) + 1, _NO_COPY.format(name))
 
     def _count(self, step: _Step) -> None:
         """Each optimizer has a streak of its own: one that updates every fourth step can diverge too."""

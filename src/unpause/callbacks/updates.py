@@ -26,6 +26,9 @@ class UpdateGate:
     """Calls `on_loss(loss)` before each backward pass, and updates only if `allows(optimizer)`."""
 
     def __init__(self, trainer: Any, on_loss: Callable[[Tensor], None], allows: Callable[[Optimizer], bool]) -> None:
+        is_manual = not trainer.lightning_module.automatic_optimization
+        if is_manual:  # they then run inside `training_step`, which torch.compile may be tracing
+            on_loss, allows = torch.compiler.disable(on_loss), torch.compiler.disable(allows)
         self._on_loss, self._allows = on_loss, allows
         self._plugin = plugin = trainer.precision_plugin
         self._pre_backward, self._optimizer_step = plugin.pre_backward, plugin.optimizer_step
@@ -36,7 +39,7 @@ class UpdateGate:
         if trainer.strategy.handles_gradient_accumulation:
             return  # DeepSpeed keeps the gradients and the update to itself
         plugin.optimizer_step = self._step
-        if not trainer.lightning_module.automatic_optimization:
+        if is_manual:
             stock = (optimizer for optimizer in trainer.optimizers if hasattr(optimizer, "register_step_pre_hook"))
             self._hooks = [optimizer.register_step_pre_hook(self._before_bare_step) for optimizer in stock]
 
