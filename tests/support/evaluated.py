@@ -85,6 +85,28 @@ class Sharded(Ramp):
         self.log("val/loss", self.net(torch.ones(4)).sum(), batch_size=1)
 
 
+class OnMeta(Sharded):
+    """Makes a second layer where a large model does: in configure_model, with no memory. Its rate is zero."""
+
+    learning_rate = 0.0
+
+    def configure_model(self):
+        if not hasattr(self, "late"):
+            self.late = nn.Linear(2, 2, device="meta")
+        super().configure_model()
+
+
+class Adapter(models.Model):
+    """Keeps its first layer out of its checkpoints, in the way that Lightning's manual shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.strict_loading = False
+
+    def state_dict(self):
+        return {key: value for key, value in super().state_dict().items() if not key.startswith("net.0.")}
+
+
 class SecondStage(models.Model):
     def __init__(self, first: str):
         super().__init__()

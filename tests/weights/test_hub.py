@@ -7,7 +7,7 @@ from torch import nn
 
 import unpause
 from unpause.config.init import Init
-from unpause.weights.starting import apply_init
+from unpause.weights.starting import load_init
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_unreachable_hub_does_not_pass_for_a_missing_file(tmp_path, monkeypatch)
     save_file({"bias": torch.ones(1)}, tmp_path / "other.safetensors")
     init = Init.model_validate({"from": ["hf://owner/model", str(tmp_path / "other.safetensors")]})
     with pytest.raises(unpause.Refused, match="out of reach"):
-        apply_init(nn.Linear(1, 1), init, load=True)
+        load_init(nn.Linear(1, 1), init)
 
 
 @pytest.mark.parametrize(("address", "message"), [("hf://model", "hf://OWNER/MODEL"), ("s3://bucket/a.ckpt", "URL")])
@@ -92,9 +92,9 @@ def test_published_resnet_loads_into_six_channels_and_a_new_head():
     published = ResNet18(3, 1000).eval()
     changed = nn.ModuleDict({"backbone": ResNet18(6, 10)}).eval()
     source = {"from": "hf://timm/resnet18.a1_in1k"}
-    apply_init(published, Init.model_validate(source), load=True)
+    load_init(published, Init.model_validate(source))
     rules = {"into": "backbone", "mismatch": {"backbone.conv1": "pad", "backbone.fc": "skip"}}
-    lines = apply_init(changed, Init.model_validate(source | rules), load=True)
+    lines = load_init(changed, Init.model_validate(source | rules)).lines
     print("\n".join(lines))
     counts = {line.split()[0]: int(line.split()[1]) for line in lines[1:]}
     assert counts == {"loaded": 120, "renamed": 0, "unexpected": 0, "padded": 1, "skipped": 2, "missing": 0}

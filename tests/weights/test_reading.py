@@ -64,6 +64,42 @@ def test_foreign_objects_beside_the_weights_are_passed_over(tmp_path, options):
     assert_same(read_weights(tmp_path / "old.ckpt"), weights)
 
 
+def test_unusual_tensors_beside_foreign_objects_are_read_or_named(tmp_path, capsys):
+    noted, small = torch.ones(2), torch.ones(2).to(torch.float8_e4m3fn)
+    noted.note = "a tensor with an attribute is pickled as a subclass is"
+    weights = {"noted": noted, "small": small, "sparse": torch.eye(2).to_sparse()}
+    torch.save({"state_dict": weights, "options": argparse.Namespace()}, tmp_path / "file.ckpt")
+    found = read_weights(tmp_path / "file.ckpt")
+    assert {key: value.tolist() for key, value in found.items()} == {"noted": [1, 1], "small": [1, 1]}
+    assert "sparse" in capsys.readouterr().err
+
+
+def test_stored_loss_is_not_taken_for_weights(tmp_path):
+    torch.save({"net": WEIGHTS, "loss": torch.ones(())}, tmp_path / "plain.pt")
+    assert_same(read_weights(tmp_path / "plain.pt"))
+    torch.save({"net": torch.nn.Linear(1, 1), "loss": torch.ones(())}, tmp_path / "pickled.pt")
+    with pytest.raises(Refused, match="allow_pickle"):
+        read_weights(tmp_path / "pickled.pt")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_needs_permission(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    torch.jit.save(torch.jit.script(model), tmp_path / "model.pt")
+    with pytest.raises(Refused, match=r"TorchScript.*allow_pickle"):
+        read_weights(tmp_path / "model.pt")
+    assert_same(read_weights(tmp_path / "model.pt", allow_pickle=True), model.state_dict())
+
+
+def test_averages_under_other_names_never_leave_the_raw_weights_in_their_place(tmp_path):
+    raw = {"module.w": torch.zeros(1)}
+    torch.save({"state_dict": raw, "ema_state_dict": {"w": torch.ones(1)}}, tmp_path / "wrapped.pt")
+    assert_same(read_weights(tmp_path / "wrapped.pt", ema=True), {"module.w": torch.ones(1)})
+    torch.save({"state_dict": raw, "ema_state_dict": {"ema_model.w": torch.ones(1)}}, tmp_path / "other.pt")
+    with pytest.raises(Refused, match=r"other names.*ema_model\.w"):
+        read_weights(tmp_path / "other.pt", ema=True)
+
+
 def test_pickled_code_runs_only_when_allowed(tmp_path):
     torch.save({"state_dict": WEIGHTS, "extra": Touches(tmp_path / "ran")}, tmp_path / "file.ckpt")
     assert_same(read_weights(tmp_path / "file.ckpt"))

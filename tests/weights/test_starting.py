@@ -5,7 +5,7 @@ from torch import nn
 
 from unpause import Refused
 from unpause.config.init import Init
-from unpause.weights.starting import apply_init, check_init
+from unpause.weights.starting import check_init, freeze, load_init
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,9 @@ def network(**extra):
 def start(model, weights, **rules):
     """Applies init, and returns the counts of the table that it prints."""
     torch.save(weights, "file.pt")
-    lines = apply_init(model, Init.model_validate({"from": "file.pt", **rules}), load=True)
+    init = Init.model_validate({"from": "file.pt", **rules})
+    lines = load_init(model, init).lines
+    freeze(model, init)
     return {line[: line.index(" ", 2)].strip(): int(next(filter(str.isdigit, line.split()))) for line in lines[1:]}
 
 
@@ -61,6 +63,26 @@ def test_prefix_can_be_added_or_removed():
     start(outer, weights, into="net")
     start(inner, outer.state_dict(), rename={"net": ""})
     assert_holds(inner, weights)
+
+
+@pytest.mark.parametrize("rules", [{"into": "net.", "rename": {"old.": ""}}, {"rename": {"old.": "net."}}])
+def test_prefix_may_end_in_its_dot(rules):
+    saved, model = nn.ModuleDict({"old": network()}), nn.ModuleDict({"net": network()})
+    start(model, saved.state_dict(), **rules)
+    assert_holds(model, saved.state_dict())
+
+
+def test_module_is_not_told_that_its_weights_are_of_an_old_release():
+    class Versioned(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, weights, prefix, metadata, *rest):
+            self.told = metadata.get("version")
+            super()._load_from_state_dict(weights, prefix, metadata, *rest)
+
+    model = Versioned(1, 1)
+    start(model, {"bias": torch.ones(1)})
+    assert model.told == 2
 
 
 def test_renames_happen_at_once_and_drops_leave_fresh_values():
@@ -210,10 +232,10 @@ def test_first_existing_file_is_taken_with_its_own_rules():
     with pytest.raises(Refused, match=r"none of merged\.bin, base\.safetensors"):
         check_init(init)
     save_file({"w": torch.ones(1, 1), "b": torch.ones(1)}, "base.safetensors")
-    apply_init(model, init, load=True)
+    load_init(model, init)
     assert (model.weight.item(), model.bias.item()) == (1, 1)
     torch.save({"w": torch.zeros(1, 1)}, "merged.bin")
-    assert apply_init(model, init, load=True)[0] == "Starting from merged.bin"
+    assert load_init(model, init).lines[0] == "Starting from merged.bin"
     assert model.weight.item() == 0
 
 
@@ -226,6 +248,6 @@ def test_mistyped_path_is_refused_and_never_replaced_by_another():
 def test_resume_freezes_without_the_file():
     model = network()
     init = Init.model_validate({"from": "gone.ckpt", "freeze": "body", "unfreeze": "*.1.bias"})
-    assert apply_init(model, init, load=False) == ["Frozen: 10 of 21 parameters"]
+    assert freeze(model, init) == ["Frozen: 10 of 21 parameters"]
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     assert trained == ["body.1.bias", "head.weight", "head.bias"]

@@ -61,6 +61,7 @@ def test_command_repeats_the_closing_test_and_leaves_the_run_alone(lab):
         (("--checkpoint", "other.safetensors"), 99),
         (("--ema",), AVERAGE_AT_8),
         (("ema.evaluate=ema",), AVERAGE_AT_8),
+        (("ema.evaluate=ema", "--checkpoint", "other.safetensors"), 99),
     ],
 )
 def test_chosen_weights_are_the_ones_tested(lab, options, weight):
@@ -137,6 +138,15 @@ def test_train_without_a_fit_stage_evaluates_the_trained_run(lab, aim, weight):
     stored = json.loads((lab.folder / f"ramp/evaluations/test-step-{weight:08d}/results.json").read_text())
     assert stored["metrics"] == {"test/weight": weight} and "val/loss" in output
     assert files_of(lab.folder / "ramp") == before
+
+
+@pytest.mark.slow
+def test_only_a_train_command_sends_its_scores_to_wandb(lab):
+    settings = ("loggers={wandb: {mode: offline}}",)
+    lab.run("test", "ramp", *settings, WANDB_MODE="offline")
+    assert not list(lab.folder.rglob("*.wandb"))
+    lab.train("ramp", *RAMP, *AVERAGED, *settings, "stages=[test]", WANDB_MODE="offline")
+    assert len(list(lab.folder.glob("ramp/evaluations/*/logs/wandb/offline-*/*.wandb"))) == 1
 
 
 def test_train_without_a_fit_stage_finds_an_unnamed_run(lab):

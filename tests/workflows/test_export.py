@@ -71,11 +71,14 @@ def test_tied_compiled_and_strided_weights_export_whole(run):
         (("run", "train.yaml/out.safetensors"), "cannot be written"),
         (("large.pt", "out.safetensors", "--dtype", "float16"), "too large"),
         (("large.pt", "out.safetensors", "--ema"), "no averaged weights"),
+        (("x" * 300, "out.safetensors"), "cannot be read"),
+        (("complex.pt", "out.safetensors"), "cannot hold"),
         (("absent", "out.safetensors"), "absent does not exist"),
     ],
 )
 def test_bad_export_is_refused_and_writes_nothing(lab, run, arguments, message):
     torch.save({"w": torch.tensor([1e6])}, "large.pt")
+    torch.save({"w": torch.ones(1, dtype=torch.complex128)}, "complex.pt")
     before = set(lab.folder.rglob("*"))
     assert message in run("export", *arguments, expect=2)
     assert set(lab.folder.rglob("*")) == before

@@ -1,10 +1,12 @@
+import json
 import shutil
 
 import pytest
 import torch
-from support import models
+from safetensors.torch import save_file
+from support import evaluated, models
 from support.lab import Lab
-from support.sweep import assert_exact_from_every_save_point
+from support.sweep import TRAINER, assert_exact_from_every_save_point
 
 import unpause
 
@@ -62,6 +64,56 @@ def test_resume_needs_no_starting_file_and_frozen_weights_never_move(lab, first)
     start, end = first.checkpoint("run")["state_dict"], lab.checkpoint("stopped")["state_dict"]
     assert torch.equal(end["net.0.weight"], start["net.0.weight"])
     assert not torch.equal(end["net.3.weight"], start["net.3.weight"])
+
+
+def test_frozen_weights_that_checkpoints_leave_out_come_from_init_at_every_launch(lab):
+    base = {"net.0.weight": torch.randn(8, 4), "net.0.bias": torch.randn(8)}
+    save_file(base, lab.folder / "base.safetensors")
+    settings = ("model._target_=support.evaluated.Adapter", "init={from: base.safetensors, freeze: net.0}")
+    lab.train("straight", *settings, "stages=[fit,test]")
+    lab.train("stopped", *settings, "stages=[fit,test]", stop="TERM@7", expect=75)
+    (lab.folder / "base.safetensors").rename(lab.folder / "moved")
+    assert "Put back the file" in lab.train("stopped", *settings, "stages=[fit,test]", expect=2)
+    (lab.folder / "moved").rename(lab.folder / "base.safetensors")
+    lab.train("stopped", *settings, "stages=[fit,test]")
+    lab.assert_same("straight", "stopped")
+
+    save_file(lab.checkpoint("straight")["state_dict"], lab.folder / "adapter.safetensors")
+    for which in "last", "adapter.safetensors":
+        assert "lacks" not in lab.run("test", "straight", "--checkpoint", which)
+    scores = [json.loads(file.read_text())["metrics"] for file in lab.folder.glob("straight/evaluations/*/*.json")]
+    assert scores == [{"test/loss": lab.metrics("straight")[-1]["test/loss"]}] * 2
+
+
+def test_finished_run_comes_back_as_it_ended(tmp_path):
+    class Hooked(evaluated.Stateful):
+        def on_fit_start(self):
+            self.net[0].reset_parameters()
+            self.register_buffer("made", torch.rand(1), persistent=False)
+
+        def load_state_dict(self, weights, strict=True):
+            super().load_state_dict(weights, strict)
+
+        def loss(self, batch):
+            return self.net(batch[1].double()).square().mean()
+
+    trainer = TRAINER | {"precision": "64-true"}
+    ended, again = (unpause.fit(Hooked, models.Data, run_dir=tmp_path, trainer=trainer).model for _ in range(2))
+    assert_same(again.state_dict(), ended.state_dict())
+    assert_same(again.named_buffers(), ended.named_buffers())
+    assert (again.warmth, again.note, again.global_step) == (8, 7, 8)
+
+
+@pytest.mark.slow
+def test_sharded_model_without_memory_starts_from_the_file(lab):
+    weights = torch.nn.ModuleDict({"net": torch.nn.Linear(4, 2), "late": torch.nn.Linear(2, 2)}).state_dict()
+    save_file(weights, lab.folder / "base.safetensors")
+    target = "pytorch_lightning.strategies.ModelParallelStrategy"
+    strategy = f"trainer.strategy={{_target_: {target}, data_parallel_size: 2, tensor_parallel_size: 1}}"
+    init = "init={from: base.safetensors, freeze: late}"
+    output = lab.train("run", "model._target_=support.evaluated.OnMeta", strategy, "trainer.devices=2", init, ranks=2)
+    assert "Frozen: 6 of 16" in output
+    assert_same(unpause.load_weights(lab.folder / "run"), weights)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from unpause.engine.parts import checksum, is_whole
 from unpause.runs.plan import without_effect
 from unpause.state.parts import NotPlain
 from unpause.terminal import name_some
+from unpause.weights.loading import model_state
 
 _SAMPLE = 1024
 _RATES = ("lr", "initial_lr")
@@ -28,7 +29,7 @@ _RATES = ("lr", "initial_lr")
 def describe_weights(model: torch.nn.Module) -> dict[str, Any]:
     """A sample of each tensor tells whether it was initialised in another way."""
     described = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in model_state(model).items():
         if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
             sample = _sample(tensor) if is_whole(tensor) else None
             described[name] = (tuple(tensor.shape), tensor.requires_grad, sample)

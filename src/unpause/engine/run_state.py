@@ -14,7 +14,7 @@ from unpause.bridge.internals.loops import SavePoint, watch_limits
 from unpause.bridge.namespace import derives_from
 from unpause.checkpoints.files import OWN_KEY
 from unpause.data import Loaders
-from unpause.engine import changes, optimizers
+from unpause.engine import changes, optimizers, pruning
 from unpause.engine.cluster import data_parallel
 from unpause.engine.job import Job
 from unpause.engine.parts import Modes, Tensors, TrainerFields
@@ -23,6 +23,7 @@ from unpause.runs.record import FORMAT
 from unpause.state.attributes import Attributes, unsaved
 from unpause.state.generators import Generators, generators_kept
 from unpause.state.parts import Caveat, Plain, StatePart
+from unpause.weights.starting import Loaded
 
 
 class RunState:
@@ -37,6 +38,7 @@ class RunState:
         """The accumulation that the config's counts of batches were written for."""
         self.initial: dict[str, Any] = {}
         """What this launch built, before anything was trained or loaded."""
+        self.from_init = Loaded()
         self.reads_limit = False
         self._warned = False
         self.unrepeatable: set[str] = set()
@@ -109,6 +111,7 @@ class RunState:
             "layout": self.layout(),
             "initial": self.initial,
             "starting_values": self.attributes.starting_values(own["attributes"]),
+            "needs_init": self.from_init.is_needed_by(checkpoint.get("state_dict", {}), trainer.lightning_module),
             "reads_limit": self.reads_limit,
             "unrepeatable": sorted(self.unrepeatable),
             "counters": saving.fit_counters(trainer),
@@ -117,6 +120,7 @@ class RunState:
             "replacing_epochs": sorted(self.growth.replacing_epochs),
             "optimizers": optimizers.kinds(trainer),
             "scheduler_steps": changes.scheduler_steps(trainer),
+            "pruned": pruning.pruned_tensors(trainer.lightning_module),
             "ranks": ranks,
             **facts,
         }

@@ -19,10 +19,10 @@ from unpause.engine.progress import Progress, total_steps
 from unpause.engine.resume import Resumption, check_limits
 from unpause.engine.run_state import RunState
 from unpause.engine.save_points import SavePoints
+from unpause.engine.starting_weights import StartingWeights
 from unpause.engine.watchdog import Watchdog
 from unpause.state.generators import seed_all
 from unpause.state.parts import Caveat, Plain
-from unpause.weights.starting import apply_init
 
 _CARRIED = ("attributes", "tensors")
 
@@ -37,8 +37,9 @@ class Stages:
         self._resumption: Resumption | None = None
         self._carried: dict[str, Plain] = {}
         """State outside the weights that the next stage takes over, once it is set up."""
-        self._weights: list[str] | None = None
-        """Lines that say where the weights come from. None until that is settled."""
+        self._unchanged: Plain = None
+        """The plain attributes as the last stage's setup() left them."""
+        self._weights = StartingWeights(job, trainer, self._state)
 
         trainer.callbacks[:0] = [UserCheckpoints(job.folder), EvaluationObserver(self._progress, self._evaluated_batch)]
         loops.disable_signal_handling(trainer)
@@ -55,8 +56,7 @@ class Stages:
         stages = job.config.stages
         first = job.resume.stages_done if job.resume else 0
         check_stages(job.config, self._objects)
-        if strategies.splits_model(self._trainer.strategy) and any(True for _ in self._objects.model.parameters()):
-            self._start_weights(self._objects.model)  # while they are whole
+        self._weights.unsplit(self._objects.model)
         for self._index in range(first, len(stages)):
             if reason := self.save_points.pause_reason():
                 return reason
@@ -75,9 +75,10 @@ class Stages:
     def return_to_final(self) -> None:
         """After a test of the best checkpoint, for a caller who wants the model."""
         if not strategies.splits_model(self._trainer.strategy):
-            self._trainer.lightning_module.load_state_dict(
-                files.load(self._job.folder.final)["state_dict"], strict=False
-            )
+            model, final = self._trainer.lightning_module, files.load(self._job.folder.final)
+            fit_buffers(model, final["state_dict"])
+            model.load_state_dict(final["state_dict"], strict=False)
+            self._state.restore(self._state.saved_for_this_rank(final[files.OWN_KEY]), only=_CARRIED)
 
     def close(self) -> None:
         self.save_points.saver.close()
@@ -119,6 +120,9 @@ class Stages:
             self._take_over(path)
         if not job.under_way and job.resume is not None:
             header.say_exactness(job, list(job.resume.caveats), f"; {stage} is left")
+            if job.journal is not None:
+                job.journal.launch.caveats += job.resume.caveats
+                job.journal.launch.hardware = self._state.hardware()
         self._call(stage, path)
         if "fit" in job.config.stages[self._index :]:
             # What this stage changed must count as changed in the next one too, whose setup() is yet to come.
@@ -129,6 +133,8 @@ class Stages:
         """A stage after `fit` starts from the files, so it is the same whether or not `fit` ran in this process."""
         final, own = files.read_own(self._job.folder.final), files.read_own(path)
         assert final is not None and own is not None
+        if self._unchanged is not None:  # an older checkpoint does not list what changed only after it
+            self._state.attributes.visit(self._unchanged)
         saving.set_fit_counters(self._trainer, final["counters"])
         steps.pin_step(self._trainer, final["step"])
         saved = self._state.saved_for_this_rank(own)
@@ -143,7 +149,7 @@ class Stages:
 
     def _built(self) -> None:
         model, state = self._trainer.lightning_module, self._state
-        self._start_weights(model)
+        self._weights.built(model)
         if self._trainer.state.fn == "fit":
             rates.scale(model, self._trainer, self._job.config.lr, state.accumulation)
             state.initial["callbacks"] = changes.describe_callbacks(state.user_callbacks())
@@ -164,6 +170,7 @@ class Stages:
 
     def _placed(self) -> None:
         trainer, state = self._trainer, self._state
+        self._weights.placed(trainer.lightning_module)
         state.take_device_baseline()
         if trainer.state.fn == "fit":
             strategies.fix_summation_order(trainer)
@@ -181,19 +188,6 @@ class Stages:
         if self._trainer.state.fn != "fit":
             self._begin()
 
-    def _start_weights(self, model: Any) -> None:
-        job = self._job
-        if self._weights is not None:
-            return
-        self._state.initial["weights"] = changes.describe_weights(model)
-        trained = job.resume is not None and (job.resume.checkpoint is not None or job.folder.final.exists())
-        lines = apply_init(model, job.config.init, load=not trained) if job.config.init else []
-        if trained:
-            lines.insert(0, f"the run's own, of step {job.step:,}")
-        elif job.config.init is None or not job.config.init.sources:
-            lines.insert(0, f"as the model builds them, with seed {job.config.seed}")
-        self._weights = lines
-
     def _ready(self, caveats: list[Caveat]) -> None:
         """The next thing to run is a training batch."""
         job, trainer, state = self._job, self._trainer, self._state
@@ -202,7 +196,7 @@ class Stages:
         if job.journal is not None:
             caveats += job.journal.launch.caveats
         caveats = list(dict.fromkeys(caveat for some in job.ranks.from_all(caveats) for caveat in some))
-        header.say_header(job, trainer, state, self._weights or [], self.save_points.timetable.describe())
+        header.say_header(job, trainer, state, self._weights.lines, self.save_points.timetable.describe())
         if job.config.lr is not None and (job.resume is None or job.resume.changes):
             rates.check_used(trainer.lightning_module, state.initial["optimizers"])
         header.say_exactness(job, caveats)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from unpause import terminal
 from unpause.config.init import Source
 from unpause.errors import Refused
 from unpause.weights import names, shapes
+from unpause.weights.loading import shapes_differ
 from unpause.weights.reading import Weights
 
 
@@ -43,19 +43,16 @@ def fit_weights(weights: Weights, state: Mapping[str, Any], source: Source) -> F
 
 
 class _ModelKeys:
-    """Finds the model's key for a file's, whichever of the two was wrapped."""
+    """Finds the model's key for a file's, below `into`."""
 
     def __init__(self, keys: Collection[str], into: str | None) -> None:
-        self.prefix = f"{into}." if into else ""
+        self.prefix = f"{into.removesuffix('.')}." if into else ""
         if into:
             names.select(into, keys, "init.into", "the model")
-        self._exact = {names.unwrapped(key): key for key in keys}
-        counts = Counter(map(names.bare, keys))
-        self._bare = {names.bare(key): key for key in keys if counts[names.bare(key)] == 1}
+        self._find = names.KeyFinder(keys)
 
     def find(self, key: str) -> str | None:
-        key = names.unwrapped(self.prefix + key)
-        return self._exact.get(key) or self._bare.get(names.bare(key))
+        return self._find(self.prefix + key)
 
 
 def _new_names(weights: Weights, rule: str, old: str, new: str, source: Source, keys: _ModelKeys) -> dict[str, str]:
@@ -116,7 +113,7 @@ def _fit_shapes(fitted: Fitted, source: Source, state: Mapping[str, Any]) -> Non
     problems = {}
     for key, value in list(fitted.weights.items()):
         target = state[key]
-        if key.endswith("_extra_state") or is_lazy(target) or value.shape == target.shape:
+        if not shapes_differ(key, value, target):
             continue
         # A rule for a key holds for its average too.
         rules = (how for pattern, how in source.mismatch.items() if names.matches(pattern, raw_keys.get(key, key)))

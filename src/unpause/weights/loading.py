@@ -1,44 +1,74 @@
 """Putting weights that already have the model's names into it."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from unpause import terminal
+from unpause.bridge.internals.state_dicts import with_versions
 from unpause.errors import Refused
-from unpause.weights.names import unwrapped
-from unpause.weights.reading import Weights
+from unpause.weights.names import KeyFinder
+
+_ADVICE = "Check the overrides and the model's code. To adapt weights to another model, train with init.from."
 
 
-def load_whole(model: torch.nn.Module, weights: Weights) -> Any:
-    """A lenient `load_state_dict` that also takes whole tensors for a model that is already sharded."""
-    state = model.state_dict()
-    return model.load_state_dict({key: _like(value, state.get(key)) for key, value in weights.items()}, strict=False)
+def model_state(model: nn.Module) -> dict[str, Any]:
+    """The tensors themselves, also those that the model's own `state_dict` keeps out of its checkpoints."""
+    return nn.Module.state_dict(model, keep_vars=True)
 
 
-def load_all(model: torch.nn.Module, weights: Weights, path: Path) -> None:
-    """Refuses weights that leave any part of the model untrained, or that belong to a part that it lacks."""
-    state = model.state_dict(keep_vars=True)
-    keys = {unwrapped(key): key for key in state}
-    weights = {keys.get(unwrapped(key), key): value for key, value in weights.items()}
-    advice = "Check the overrides and the model's code. To adapt weights to another model, train with init.from."
-    for key, value in weights.items():
-        target = state.get(key)
-        is_sized = isinstance(target, torch.Tensor) and not is_lazy(target) and not key.endswith("_extra_state")
-        if is_sized and value.shape != state[key].shape:
-            raise Refused(f"{key} is {list(value.shape)} in {path} and {list(state[key].shape)} in the model. {advice}")
-    missing, unexpected = load_whole(model, weights)
+def lacks_memory(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
+def shapes_differ(key: str, value: Any, target: Any) -> bool:
+    is_sized = isinstance(target, torch.Tensor) and not is_lazy(target) and not key.endswith("_extra_state")
+    return is_sized and value.shape != target.shape
+
+
+def load_whole(model: nn.Module, weights: Mapping[str, Any], strict: bool = False) -> tuple[list[str], list[str]]:
+    """Takes whole tensors also for a model that is sharded. Returns the missing keys and the unexpected ones."""
+    state = model_state(model)
+    find = KeyFinder(state)
+    named = {find(key) or key: value for key, value in weights.items()}
+    placed = with_versions({key: _like(value, state.get(key)) for key, value in named.items()}, weights, state)
+    result = model.load_state_dict(placed, strict=strict, **({"assign": True} if lacks_memory(model) else {}))
+    # A model's own load_state_dict often returns nothing.
+    missing, unexpected = result or (state.keys() - named.keys(), named.keys() - state.keys())
     # A tied weight is often stored under only one of its names.
-    reached = {id(state[key]) for key in weights if key in state}
-    missing = [key for key in missing if id(state.get(key)) not in reached]
+    reached = {id(state[key]) for key in named if key in state}
+    return sorted(key for key in missing if id(state.get(key)) not in reached), sorted(unexpected)
+
+
+def load_all(model: nn.Module, weights: Mapping[str, Any], path: Path, supplied: Collection[str] = ()) -> None:
+    """Refuses weights that leave untrained a part that is not `supplied`, or belong to a part that the model lacks."""
+    state = model_state(model)
+    find = KeyFinder(state)
+    for key, value in weights.items():
+        if shapes_differ(key, value, target := state.get(find(key) or key)):
+            assert target is not None
+            raise Refused(f"{key} is {list(value.shape)} in {path} and {list(target.shape)} in the model. {_ADVICE}")
+    missing, unexpected = load_whole(model, weights)
+    missing = [key for key in missing if key not in supplied]
     problems = [f"lacks {terminal.name_some(missing)}"] if missing else []
     problems += [f"has {terminal.name_some(unexpected)}, which the model lacks"] if unexpected else []
-    if problems and (getattr(model, "strict_loading", True) or not reached):
-        raise Refused(f"{path} does not fit the model: it {', and '.join(problems)}. {advice}")
+    if problems and not (any(map(find, weights)) and _is_lenient(model, weights)):
+        raise Refused(f"{path} does not fit the model: it {', and '.join(problems)}. {_ADVICE}")
     if problems:
-        terminal.warn(f"{path} {', and '.join(problems)}. The model allows that with strict_loading = False.")
+        terminal.warn(f"{path} {', and '.join(problems)}. The model does not load strictly, so it allows that.")
+
+
+def _is_lenient(model: nn.Module, weights: Mapping[str, Any]) -> bool:
+    """By `strict_loading`, or by a `load_state_dict` of its own."""
+    try:
+        load_whole(model, weights, strict=getattr(model, "strict_loading", True))
+    except RuntimeError:
+        return False
+    return True
 
 
 def _like(value: Any, target: Any) -> Any:

@@ -43,11 +43,14 @@ def _find(text: str, checkpoint: str | int | None) -> Path | None:
     elif re.match(r"[A-Za-z][\w+.-]+://", text):
         raise Refused(f"{text} is a URL. Download it and give the path; of addresses, only hf:// is fetched.")
     else:
-        given = Path(text).expanduser()
-        for folder in map(RunFolder, [given] if given.exists() else [runs_root() / text]):
+        try:
+            given = Path(text).expanduser()
+            path = given if given.exists() else None
+            folder = RunFolder(path or runs_root() / text)
             if folder.record.is_file() or folder.resolved.is_file():
                 return choose_checkpoint(folder, "last" if checkpoint is None else str(checkpoint))
-        path = given if given.exists() else None
+        except (OSError, RuntimeError) as error:  # the second for the home of an unknown user
+            raise Refused(f"{text} cannot be read ({getattr(error, 'strerror', error)}). Check the path.") from None
     if path is not None and checkpoint is not None:
         raise Refused(f"{text} is not a run, so it has no checkpoint {checkpoint!r} to choose. Leave that setting out.")
     return path

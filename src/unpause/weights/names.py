@@ -2,25 +2,36 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 from unpause import terminal
+from unpause.bridge.internals.state_dicts import WRAPPERS
 from unpause.errors import Refused
 
 T = TypeVar("T")
 
-# torch.compile, Lightning's DeepSpeed and Fabric wrappers, FSDP and activation checkpointing.
-_WRAPPERS = {"_orig_mod", "_forward_module", "_original_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-
 
 def unwrapped(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in key.split(".") if part not in WRAPPERS)
 
 
 def bare(key: str) -> str:
     """Also without DDP's `module`, which can be a real submodule's name too."""
     return ".".join(part for part in unwrapped(key).split(".") if part != "module")
+
+
+class KeyFinder:
+    """Finds one set's key for another's, whichever of the two was wrapped."""
+
+    def __init__(self, keys: Collection[str]) -> None:
+        self._exact = {unwrapped(key): key for key in keys}
+        counts = Counter(map(bare, keys))
+        self._bare = {bare(key): key for key in keys if counts[bare(key)] == 1}
+
+    def __call__(self, key: str) -> str | None:
+        return self._exact.get(unwrapped(key)) or self._bare.get(bare(key))
 
 
 def strip_wrappers(weights: Mapping[str, T]) -> dict[str, T]:
@@ -46,7 +57,7 @@ def rewrite(key: str, pattern: str, template: str) -> str:
     match = _match(pattern, unwrapped(key))
     assert match is not None
     *texts, rest = match.groups("")
-    head = re.sub(r"\*", lambda _: texts.pop(0), template)
+    head = re.sub(r"\*", lambda _: texts.pop(0), template.removesuffix("."))
     return (head + rest).removeprefix(".")
 
 

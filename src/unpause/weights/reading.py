@@ -14,7 +14,7 @@ import torch
 from unpause import terminal
 from unpause.checkpoints import files
 from unpause.errors import Refused, did_you_mean
-from unpause.weights import shards
+from unpause.weights import names, shards
 from unpause.weights.unpickling import load_tensors_only
 
 Weights = dict[str, Any]
@@ -27,17 +27,30 @@ _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "module")
 def read_weights(path: Path, entry: str | None = None, ema: bool = False, allow_pickle: bool = False) -> Weights:
     entries = read_entries(path, allow_pickle)
     weights = entries[choose_entry(path, entries, entry)]
-    if not ema:
-        return weights
-    if EMA_ENTRY not in entries:
+    return weights | averages_for(weights, entries.get(EMA_ENTRY), path) if ema else weights
+
+
+def averages_for(weights: Weights, averages: Weights | None, path: Path) -> Weights:
+    """A file's averages, under the keys of its raw weights."""
+    if not averages:
         raise Refused(f"{path} holds no averaged weights: it was not trained with the `ema` section. Use its raw ones.")
-    return weights | entries[EMA_ENTRY]
+    find = names.KeyFinder(weights)
+    if matched := {raw: value for key, value in averages.items() if (raw := find(key))}:
+        return matched
+    raise Refused(
+        f"{path} has other names in {EMA_ENTRY} ({terminal.name_some(list(averages), 3)}) than in its raw weights. "
+        f"To start from them, use init.entry={EMA_ENTRY} and init.rename."
+    )
 
 
-def read_checkpoint(path: Path) -> dict[str, Any] | None:
-    """All of a Lightning checkpoint, if the file is one and none of it needs code to be run."""
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """All of a Lightning checkpoint, if the file is one and none of it needs code to be run. Otherwise nothing."""
     content, is_whole = _read(path, allow_pickle=False)
-    return content if is_whole and isinstance(content, dict) and "pytorch-lightning_version" in content else None
+    if not isinstance(content, dict) or "pytorch-lightning_version" not in content:
+        return {}
+    if not is_whole:
+        terminal.warn(f"{path} holds pickled objects, so only its weights are read and no on_load_checkpoint runs.")
+    return content if is_whole else {}
 
 
 def read_entries(path: Path, allow_pickle: bool = False) -> dict[str, Weights]:
@@ -62,6 +75,8 @@ def read_entries(path: Path, allow_pickle: bool = False) -> dict[str, Weights]:
                 visit((*place, key), item)
 
     visit((), content)
+    if (len(entries) > 1 or not is_whole) and not any(getattr(one, "ndim", 1) for one in entries.get("", {}).values()):
+        entries.pop("", None)  # a loss or a step count beside the weights
     if not entries:
         advice = "" if is_whole else " If it is a pickled model and you trust it, set init.allow_pickle=true."
         raise Refused(f"{path} holds no named tensors that can be read.{advice}")
@@ -79,7 +94,9 @@ def choose_entry(path: Path, entries: Mapping[str, Weights], entry: str | None) 
     chosen = usual_entry(entries) if entry is None else entry
     if chosen is None:
         listed = terminal.name_some([repr(name) for name in entries], 8)
-        raise Refused(f"{path} holds several sets of weights: {listed}. Choose one with init.entry=NAME.")
+        raise Refused(
+            f"{path} holds several sets of weights: {listed}. A run can start from one, with init.entry=NAME."
+        )
     if chosen not in entries:
         raise Refused(f"{path} has no entry {entry!r} that holds tensors.{did_you_mean(chosen, entries)}")
     return chosen
@@ -139,3 +156,10 @@ def _read_pickled(path: Path, allow_pickle: bool) -> tuple[Any, bool]:
             return torch.load(path, map_location="cpu", weights_only=not allow_pickle, mmap=mmap), True
         except pickle.UnpicklingError:
             return load_tensors_only(path, mmap), False
+        except RuntimeError as error:
+            if "weights_only" not in str(error):
+                raise
+            raise Refused(
+                f"{path} is TorchScript or in torch's oldest format, and reading those runs code. "
+                "If you trust it, set init.allow_pickle=true."
+            ) from None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from unpause.bridge.internals.state_dicts import DISTRIBUTED_RECORDS
 from unpause.errors import Refused
 
 INDEX_SUFFIX = ".index.json"
@@ -82,5 +83,5 @@ class _MetadataUnpickler(pickle.Unpickler):
 _METADATA_NAMES = {
     *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "Size"),
     *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
-    *("_MEM_FORMAT_ENCODING", "_StorageInfo", "_get_layout"),
+    *DISTRIBUTED_RECORDS,
 }

@@ -1,6 +1,7 @@
 """The `init` section at work: loading the weights that a run starts from, and freezing."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from unpause.config.init import Init, Source
 from unpause.errors import Refused, did_you_mean
 from unpause.weights import names
 from unpause.weights.fitting import Fitted, fit_weights
-from unpause.weights.loading import load_whole
+from unpause.weights.loading import lacks_memory, load_whole, model_state
 from unpause.weights.locating import describe, first_existing
 from unpause.weights.reading import Weights, read_weights
 
@@ -25,13 +26,41 @@ def check_init(init: Init) -> None:
         first_existing(init)
 
 
-def apply_init(model: nn.Module, init: Init, load: bool) -> list[str]:
-    """Loads and freezes, and returns lines that say what was done. Without `load` no file is needed."""
-    lines = load_source(model, *first_existing(init)) if load and init.sources else []
-    return lines + _freeze(model, init)
+@dataclass(frozen=True)
+class Loaded:
+    keys: Collection[str] = ()
+    """The model's keys that were filled."""
+    lines: Sequence[str] = ()
+    """What to tell the user."""
+
+    def is_needed_by(self, stored: Collection[str], model: nn.Module) -> bool:
+        """Whether a checkpoint with the keys `stored` leaves out frozen weights that came from here."""
+        frozen = [key for key, one in model.named_parameters() if not one.requires_grad] if self.keys else []
+        left_out = set(map(names.unwrapped, frozen)) - set(map(names.unwrapped, stored))
+        return not left_out.isdisjoint(map(names.unwrapped, self.keys))
 
 
-def load_source(model: nn.Module, source: Source, path: Path) -> list[str]:
+def load_init(model: nn.Module, init: Init | None) -> Loaded:
+    return _load_source(model, *first_existing(init)) if init and init.sources else Loaded()
+
+
+def load_left_out(model: nn.Module, init: Init | None) -> Loaded:
+    """Comes before a checkpoint that needs it is loaded."""
+    cause = "The model leaves frozen weights out of its checkpoints, so they come from init.from at every launch."
+    if not (init and init.sources):
+        raise Refused(f"{cause} Name the file that the run started from.")
+    try:
+        return load_init(model, init)
+    except Refused as refusal:
+        raise Refused(f"{cause} Put back the file that the run started from.\n{refusal}") from None
+
+
+def _load_source(model: nn.Module, source: Source, path: Path) -> Loaded:
+    if lacks_memory(model):
+        raise Refused(
+            "init.from cannot load into a model whose weights are on the meta device. "
+            "Build it on the CPU, or use ModelParallelStrategy, which gives them memory."
+        )
     weights = names.strip_wrappers(read_weights(path, source.entry, source.ema, source.allow_pickle))
     if source.transform:
         weights = _transform(source.transform, weights, model)
@@ -39,9 +68,7 @@ def load_source(model: nn.Module, source: Source, path: Path) -> list[str]:
         hint = did_you_mean(source.rebuild_ema, [name for name in dir(type(model)) if "ema" in name.lower()])
         raise Refused(f"init.rebuild_ema: {type(model).__name__} has no method {source.rebuild_ema}.{hint}")
 
-    state = model.state_dict(keep_vars=True)
-    if any(getattr(value, "is_meta", False) for value in state.values()):
-        raise Refused("init.from cannot load into a model whose weights are on the meta device. Build it on the CPU.")
+    state = model_state(model)
     fitted = fit_weights(weights, state, source)
     load_whole(model, fitted.weights)
 
@@ -57,10 +84,8 @@ def load_source(model: nn.Module, source: Source, path: Path) -> list[str]:
         "missing": [key for key in absent if key not in explained],
         "unexpected": fitted.events["unexpected"],
     }
-    return [
-        f"Starting from {'the averaged weights of ' if source.ema else ''}{describe(source.path, path)}",
-        *_table(events, len(state)),
-    ]
+    heading = f"Starting from {'the averaged weights of ' if source.ema else ''}{describe(source.path, path)}"
+    return Loaded({*events["loaded"], *rebuilt}, [heading, *_table(events, len(state))])
 
 
 def _transform(name: str, weights: Weights, model: nn.Module) -> Weights:
@@ -78,10 +103,10 @@ def _rebuild_ema(model: nn.Module, source: Source, fitted: Fitted, absent: list[
         if lacking or (absent and not averages):
             getattr(model, source.rebuild_ema)()
         return lacking
-    state, lacks = model.state_dict(), set(absent)
+    state, lacks = model_state(model), set(absent)
     copies = {twin: state[key] for key, twin in fitted.twins.items() if twin in lacks}
     if copies:
-        model.load_state_dict(copies, strict=False)
+        load_whole(model, copies)
     return list(copies)
 
 
@@ -96,8 +121,9 @@ def _table(events: Mapping[str, list[str]], total: int) -> list[str]:
     return lines
 
 
-def _freeze(model: nn.Module, init: Init) -> list[str]:
-    if not (init.freeze or init.unfreeze):
+def freeze(model: nn.Module, init: Init | None) -> list[str]:
+    """Returns a line that says how much is frozen, if anything is."""
+    if init is None or not (init.freeze or init.unfreeze):
         return []
     named = dict(model.named_parameters(remove_duplicate=False))
     trains: dict[torch.Tensor, bool] = {parameter: parameter.requires_grad for parameter in named.values()}

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import torch
 
-_TENSOR_BUILDERS = {("torch._utils", "_rebuild_tensor_v2"), ("torch._utils", "_rebuild_tensor_v3")}
-_PARAMETER_BUILDERS = {("torch._utils", "_rebuild_parameter"), ("torch._utils", "_rebuild_parameter_with_state")}
+from unpause import terminal
+from unpause.bridge.internals import state_dicts
 
 
 class _StandIn(dict):
@@ -36,11 +36,17 @@ class _StandIn(dict):
 class _TensorUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         # A pickle can set attributes on what it is handed, so functions and classes are made afresh for it.
-        if (module, name) in _TENSOR_BUILDERS:
+        if (module, name) in state_dicts.TENSOR_BUILDERS:
             build = super().find_class(module, name)
             return lambda *args: build(*args)
-        if (module, name) in _PARAMETER_BUILDERS:
+        if (module, name) in state_dicts.PARAMETER_BUILDERS:
             return lambda tensor, *_: tensor
+        if (module, name) == state_dicts.SUBCLASS_BUILDER:
+            return lambda inner, _kind, arguments, _attributes: inner(*arguments)
+        if state_dicts.builds_tensors(module, name):
+            terminal.warn(f"The file's special tensors ({name}) are left out. Only init.allow_pickle=true reads them.")
+        if (module, name) == ("torch.storage", "UntypedStorage"):  # that of the newer dtypes, such as float8
+            return SimpleNamespace(dtype=torch.uint8)
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):

@@ -30,7 +30,7 @@ def converted(weights: Weights, dtype: torch.dtype) -> Weights:
     for key, value in weights.items():
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             result[key] = value.to(dtype)
-            if (result[key].isinf() & value.isfinite()).any():
+            if result[key].isinf().any() and (result[key].isinf() & value.double().isfinite()).any():
                 raise Refused(f"{key} holds values too large for {dtype}. Use --dtype bfloat16 or float32.")
     return result
 
@@ -42,6 +42,8 @@ def write_safetensors(weights: Weights, path: Path) -> None:
         if not isinstance(value, torch.Tensor):
             terminal.warn(f"{key} is left out: safetensors holds only tensors.")
             continue
+        if value.is_quantized or value.dtype == torch.complex128:
+            raise Refused(f"{key} is {value.dtype}, which safetensors cannot hold. Export another --submodule.")
         dense = value.to_dense().contiguous()
         storage = dense.untyped_storage().data_ptr()
         tensors[key] = dense.clone() if storage in storages else dense

@@ -43,8 +43,8 @@ def evaluate(order: Order) -> None:
     default = "best" if config.test_on == "best" and folder.best.exists() else "last"
     path = choose_checkpoint(folder, order.checkpoint or default)
     path = path.resolve() if path in (folder.best, folder.last) else path  # in a live run these move
-    ema = order.ema or (config.ema is not None and config.ema.evaluate == "ema")
-    config = _for_evaluation(config, ema)
+    ema = order.ema or (None if config.ema is not None and config.ema.evaluate == "ema" else False)
+    config = _for_evaluation(order)
 
     with warnings.catch_warnings(), building.importable(config), compat.prepare(config):
         silence_needless_warnings()
@@ -52,14 +52,15 @@ def evaluate(order: Order) -> None:
         probe = building.probe_trainer(config, builder)
         on_gpu = probe.strategy.root_device.type != "cpu"
         with _joined(Cluster(probe), order.argv) as ranks:
-            trained = Trained(folder, ranks.from_first(path), ema)
-            if ranks.is_first:
-                _say_header(order, trained, ema)
-            facts = {"checkpoint": str(trained.path), "step": trained.own.get("step"), "ema": ema}
-            facts["overrides"] = list(order.overrides)
+            path = ranks.from_first(path)
             overridden = [key_of(word) for word in order.overrides]
             for stage in order.stages:
-                with _working_folder(folder, _name(stage, order, trained, ema), ranks) as place:
+                trained = Trained(folder, path, config, ema)  # anew, since loading hooks may edit what they are given
+                if ranks.is_first:
+                    _say_header(order, trained)
+                facts = {"checkpoint": str(trained.path), "step": trained.own.get("step"), "ema": trained.ema}
+                facts["overrides"] = list(order.overrides)
+                with _working_folder(folder, _name(stage, order, trained), ranks) as place:
                     builder = dataclasses.replace(builder, run_dir=str(place))
                     evaluation = Evaluation(config, builder, place, on_gpu, trained, overridden)
                     if stage == "predict":
@@ -68,30 +69,31 @@ def evaluate(order: Order) -> None:
                         _score(evaluation, stage, ranks, place, facts)
 
 
-def _say_header(order: Order, trained: Trained, ema: bool) -> None:
+def _say_header(order: Order, trained: Trained) -> None:
     step = f", step {trained.own['step']:,}" if trained.own else ""
-    say_entry("weights", f"{trained.path}{step}{', averaged' if ema else ''}")
+    say_entry("weights", f"{trained.path}{step}{', averaged' if trained.ema else ''}")
     wandb = order.loaded.config.loggers.get("wandb")
-    if wandb is not None and "_target_" not in wandb and wandb.get("mode") != "disabled":
+    if not order.uses_wandb and wandb is not None and "_target_" not in wandb and wandb.get("mode") != "disabled":
         say_entry("wandb", "off; an evaluation is stored only in the run's folder")
 
 
-def _for_evaluation(config: Config, ema: bool) -> Config:
-    """Averaged weights are loaded outright. W&B stays there for a model that calls it, but sends nothing."""
+def _for_evaluation(order: Order) -> Config:
+    """Averaged weights are loaded outright. W&B, where it is off, stays there for a model that calls it."""
+    config = order.loaded.config
     loggers = {name: values for name, values in config.loggers.items() if name != "csv" or "_target_" in values}
-    if "wandb" in loggers and "_target_" not in loggers["wandb"]:
+    if not order.uses_wandb and "wandb" in loggers and "_target_" not in loggers["wandb"]:
         loggers["wandb"] = {**loggers["wandb"], "mode": "disabled"}
-    both = config.ema is not None and config.ema.evaluate == "both" and not ema
+    both = config.ema is not None and config.ema.evaluate == "both" and not order.ema
     return config.model_copy(update={"loggers": loggers, "guard": None, "ema": config.ema if both else None})
 
 
-def _name(stage: str, order: Order, trained: Trained, ema: bool) -> str:
+def _name(stage: str, order: Order, trained: Trained) -> str:
     """The same evaluation gets the same folder, and any other its own."""
     own = trained.own
     which = f"step-{own['step']:08d}" if own and not own["final"] else "final" if own else trained.path.stem
     particular = [*order.overrides, *([] if trained.is_the_runs else [str(trained.path.absolute())])]
     digest = hashlib.sha256(repr(particular).encode()).hexdigest()[:6] if particular else ""
-    return "-".join(filter(None, [stage, which, "ema" if ema else "", digest]))
+    return "-".join(filter(None, [stage, which, "ema" if trained.ema else "", digest]))
 
 
 @contextlib.contextmanager

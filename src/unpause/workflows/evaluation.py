@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from unpause import callbacks, compat, loggers, terminal
-from unpause.bridge.internals import loops, predicting, saving, steps
+from unpause.bridge.internals import loops, predicting, steps
 from unpause.bridge.namespace import derives_from, import_lightning
 from unpause.bridge.targets import Builder
 from unpause.config.schema import Config
@@ -15,14 +15,14 @@ from unpause.engine.cluster import data_parallel
 from unpause.engine.observers import MetricsLogger
 from unpause.runs.folder import RunFolder
 from unpause.state.generators import seed_all
-from unpause.workflows.trained import Trained, watch_attributes
+from unpause.workflows.trained import Trained
 
 
 class Evaluation:
     def __init__(
         self, config: Config, builder: Builder, place: Path, on_gpu: bool, trained: Trained, overridden: Sequence[str]
     ) -> None:
-        self._config, self._trained, self._overridden = config, trained, overridden
+        self._config = config
         self.metrics: dict[str, Any] = {}
         folder = RunFolder(place)
         self._objects, builder = building.build_objects(config, builder)
@@ -32,14 +32,12 @@ class Evaluation:
             all_callbacks += [] if config.trainer.get("enable_progress_bar") is False else [_progress_bar(builder)]
         trainer = self._trainer = building.build_trainer(config, builder, all_callbacks, all_loggers, place, on_gpu)
         compat.adapt(self._objects.model, self._objects.data, trainer, config)
-        self._loaders = Loaders(trainer, config.seed, lambda: self._attributes, lambda: None)
+        self._loaders = Loaders(trainer, config.seed, lambda: trained.attributes, lambda: None)
         predicting.accept_positional_batch_size(trainer)
         loops.disable_signal_handling(trainer)
         steps.number_log_rows(trainer)
-        loops.on_built(trainer, self._built, self._placed, self._running)
-        if trained.own:
-            saving.set_fit_counters(trainer, trained.own["counters"])
-            steps.pin_step(trainer, trained.own["step"])
+        loops.on_built(trainer, lambda: None, lambda: None, self._seed)  # what is added later runs before it
+        trained.load_during_setup(trainer, self._objects.callbacks, overridden)
 
     def run(self, stage: str) -> list[list[Any]]:
         """For `predict`, returns each loader's batches of outputs."""
@@ -61,29 +59,8 @@ class Evaluation:
     def _note(self, values: dict[str, Any]) -> None:
         self.metrics.update({name: value for name, value in values.items() if name not in ("epoch", "step")})
 
-    def _built(self) -> None:
-        self._has_memory = not any(parameter.is_meta for parameter in self._trainer.lightning_module.parameters())
-        if self._has_memory:
-            self._load()
-
-    def _placed(self) -> None:
-        if not self._has_memory:
-            self._load()
-        self._attributes.rebase_moved()
-
-    def _load(self) -> None:
-        model = self._trainer.lightning_module
-        self._trained.load_into(model)
-        self._trained.load_into_others(self._trainer)
-        roots = {f"callbacks.{name}": callback for name, callback in self._objects.callbacks.items()}
-        roots = {"model": model, "data": self._trainer.datamodule, **roots}
-        # An attribute that training changed must not undo an override of the same name.
-        self._attributes = watch_attributes(roots, self._config, self._overridden)
-
-    def _running(self) -> None:
-        trainer = self._trainer
-        self._trained.restore_attributes(trainer.lightning_module, self._attributes)
-        seed_all(self._config.seed, str(trainer.state.fn.value), data_parallel(trainer)[0])
+    def _seed(self) -> None:
+        seed_all(self._config.seed, str(self._trainer.state.fn.value), data_parallel(self._trainer)[0])
 
 
 def _progress_bar(builder: Builder) -> Any:

@@ -19,10 +19,8 @@ from unpause.engine.job import Job
 from unpause.engine.observers import MetricsLogger
 from unpause.engine.save_points import REQUEUE
 from unpause.engine.stages import Stages
-from unpause.engine.trained import load_trained
 from unpause.engine.watchdog import Watchdog
 from unpause.errors import Diverged, Failed, Paused, Refused
-from unpause.runs.folder import RunFolder
 from unpause.slurm.job import current_job
 from unpause.weights.starting import check_init
 from unpause.workflows import debugging, summary
@@ -157,15 +155,3 @@ class Launch:
             }
             confirm = job.journal.hold.confirm if job.journal else lambda: None
             files.write(crash, job.folder.crash, confirm, self._watchdog.beat)
-
-
-def load_finished(recipe: Config, builder: Builder, folder: RunFolder) -> Any:
-    """The model of a run that finished in an earlier launch."""
-    objects, builder = building.build_objects(recipe, builder)
-    if folder.final.exists():
-        trainer = building.build_trainer(
-            recipe, builder, [], [MetricsLogger(folder, lambda _: None)], folder.path, on_gpu=False
-        )
-        compat.adapt(objects.model, objects.data, trainer, recipe)
-        load_trained(trainer, objects, recipe, folder.final)
-    return objects.model

@@ -26,6 +26,8 @@ class Order:
     ema: bool = False
     output: Path | None = None
     """Where a copy of the predictions goes."""
+    uses_wandb: bool = False
+    """A `train` command sends its scores where its config says."""
 
 
 def order_for_run(stage: str, run: str, overrides: Sequence[str], argv: Sequence[str]) -> Order:
@@ -48,9 +50,8 @@ def order_for_request(request: Request) -> Order | None:
         if folder.final.exists() or folder.step_checkpoints():
             found = differences(result_settings(folder.read_record().config), result_settings(config.plain()))
             overrides = [f"{change.key}={change.now}" for change in found if not _only_trains(change.key)]
-            return Order(
-                config.stages, folder, request.loaded, overrides, request.command[1:], resume if owner else None
-            )
+            argv, checkpoint = request.command[1:], resume if owner else None
+            return Order(config.stages, folder, request.loaded, overrides, argv, checkpoint, uses_wandb=True)
     return None
 
 

@@ -24,8 +24,9 @@ from unpause.runs.provenance import SourceHashes
 from unpause.runs.signals import Wishes
 from unpause.slurm.job import current_job
 from unpause.workflows import debugging, summary
-from unpause.workflows.launch import Launch, load_finished
+from unpause.workflows.launch import Launch
 from unpause.workflows.meeting import open_together
+from unpause.workflows.trained import load_finished
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,38 @@
 """A run's weights and model, for a later stage, an evaluation or an export."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from unpause import compat, terminal
-from unpause.bridge.internals.saving import all_buffers
+from unpause.bridge.internals import loops, saving, steps
+from unpause.bridge.internals.fields import uncompiled
 from unpause.bridge.targets import Builder
 from unpause.checkpoints import files
 from unpause.config.load import load_stored
 from unpause.config.schema import Config, Torch
 from unpause.engine import building
+from unpause.engine.observers import MetricsLogger
 from unpause.engine.parts import fit_buffers, put_buffer
-from unpause.errors import Refused
 from unpause.runs.choose import choose_checkpoint
 from unpause.runs.folder import RunFolder, find_run
 from unpause.state.attributes import Attributes
-from unpause.state.generators import generators_kept
-from unpause.weights.loading import load_all
+from unpause.state.generators import generators_kept, seed_all
+from unpause.weights.loading import lacks_memory, load_all, model_state
 from unpause.weights.locating import locate, shortened
-from unpause.weights.names import strip_wrappers, unwrapped
-from unpause.weights.reading import EMA_ENTRY, Weights, read_checkpoint, read_weights
+from unpause.weights.names import KeyFinder, bare, unwrapped
+from unpause.weights.reading import (
+    EMA_ENTRY,
+    Weights,
+    averages_for,
+    choose_entry,
+    read_checkpoint,
+    read_entries,
+    read_weights,
+)
+from unpause.weights.starting import load_left_out
 
 Which = str | int | os.PathLike[str]
 
@@ -46,73 +57,133 @@ def load_model(run: str | os.PathLike[str], *, checkpoint: Which = "last", ema: 
     config = load_stored(folder.resolved).config.model_copy(update=only_the_model)
     with generators_kept(), building.importable(config), compat.prepare(config):
         builder = building.checked_builder(config, Builder(run_dir=str(folder.path)))
-        model = building.build_objects(config, builder)[0].model
-        trained = Trained(folder, path, ema)
+        model = uncompiled(building.build_objects(config, builder)[0].model)
+        trained = Trained(folder, path, config, ema)
         # These hooks may need a Trainer, so they run only for a model that makes its layers in them.
         for make_layers in lambda: model.setup("fit"), model.configure_model:
             if trained.has_more_layers_than(model):
                 make_layers()
         trained.load_into(model)
-        trained.restore_attributes(model, watch_attributes({"model": model}, config))
+        trained.watch({"model": model})
+        trained.restore_attributes(model)
     return model.eval()
 
 
-def watch_attributes(roots: dict[str, Any], config: Config, overridden: Iterable[str] = ()) -> Attributes:
-    """Comes after the loading hooks, or restoring would undo what they set."""
-    present = {name: root for name, root in roots.items() if root is not None}
-    return Attributes(present, int(config.state.limit_mb * 2**20), [*config.state.exclude, *overridden])
+def load_finished(config: Config, builder: Builder, folder: RunFolder) -> Any:
+    """The model of a run that finished earlier. It goes through the setup of `fit`, where it may make its layers."""
+    objects, builder = building.build_objects(config, builder)
+    if folder.final.exists():
+        loggers = [MetricsLogger(folder, lambda _: None)]
+        trainer = building.build_trainer(config, builder, [], loggers, folder.path, on_gpu=False)
+        compat.adapt(objects.model, objects.data, trainer, config)
+        Trained(folder, folder.final, config).load_during_setup(trainer)
+        seed_all(config.seed, "setup")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(loops.skip_loop(trainer))
+            for hook in "on_fit_start", "on_fit_end":  # what they did to the weights is in the file already
+                stack.enter_context(loops.replaced(uncompiled(objects.model), hook, lambda: None))
+            trainer.fit(objects.model, datamodule=objects.data)
+    return objects.model
 
 
 class Trained:
     """What a checkpoint knows of the model, without the state that only further training needs."""
 
-    def __init__(self, folder: RunFolder, path: Path, ema: bool) -> None:
-        self.path = shortened(path)
+    attributes: Attributes
+    """Watches the objects, once they are loaded."""
+
+    def __init__(self, folder: RunFolder, path: Path, config: Config, ema: bool | None = False) -> None:
+        """With `ema` None, it takes the averaged weights if the file has any."""
+        self.path, self._config = shortened(path), config
         # A run's own files are trusted as its config is. No other file gets to run code.
         self.is_the_runs = path.resolve().parent == folder.checkpoints.resolve()
         if self.is_the_runs:
             self._checkpoint = files.load(path)
+            self._weights, averages = self._checkpoint["state_dict"], self._checkpoint.get(EMA_ENTRY)
         else:
-            self._weights = strip_wrappers(read_weights(path, ema=ema))
-            self._checkpoint = read_checkpoint(path) or {}
-        if self._checkpoint:
-            if ema and not self._checkpoint.get(EMA_ENTRY):
-                raise Refused(f"{self.path} holds no averaged weights: it was not trained with the `ema` section.")
-            self._weights = self._checkpoint["state_dict"]
-            self._weights.update(self._checkpoint[EMA_ENTRY] if ema else {})
+            entries = read_entries(path)
+            self._weights, averages = entries[choose_entry(path, entries, None)], entries.get(EMA_ENTRY)
+            self._checkpoint = read_checkpoint(path)
+        self.ema = bool(averages) if ema is None else ema
+        self._averages = averages_for(self._weights, averages, self.path) if self.ema else {}
+        self._weights.update(self._averages)
         self.own: dict[str, Any] = self._checkpoint.get(files.OWN_KEY, {})
 
     def has_more_layers_than(self, model: Any) -> bool:
-        known = {unwrapped(name) for name, _ in model.named_modules(remove_duplicate=False)}
-        return any(unwrapped(key).rpartition(".")[0] not in known for key in self._weights)
+        known = {bare(name) for name, _ in model.named_modules(remove_duplicate=False)}
+        return any(bare(key).rpartition(".")[0] not in known for key in self._weights)
+
+    def load_during_setup(
+        self, trainer: Any, callbacks: Mapping[str, Any] | None = None, overridden: Iterable[str] = ()
+    ) -> None:
+        """Has the Trainer's next stage load the model, the data module and the callbacks, as Lightning would."""
+
+        def load() -> None:
+            model = trainer.lightning_module
+            trainer.precision_plugin.convert_module(model)  # or float64 weights would be rounded on their way in
+            self.load_into(model)
+            self._load_into_others(trainer)
+            named = {f"callbacks.{name}": callback for name, callback in (callbacks or {}).items()}
+            self.watch({"model": model, "data": trainer.datamodule, **named}, overridden)
+
+        def built() -> None:
+            if not lacks_memory(trainer.lightning_module):
+                load()
+
+        def placed() -> None:
+            if not hasattr(self, "attributes"):
+                load()
+            self.attributes.rebase_moved()
+
+        loops.on_built(trainer, built, placed, lambda: self.restore_attributes(trainer.lightning_module))
+        if self.own:
+            saving.set_fit_counters(trainer, self.own["counters"])
+            steps.pin_step(trainer, self.own["step"])
 
     def load_into(self, model: Any) -> None:
+        supplied = load_left_out(model, self._config.init).keys if self._needs_init(model) else ()
+        weights = self._weights
         if self._checkpoint:
+            self._checkpoint["state_dict"] = weights
             model.on_load_checkpoint(self._checkpoint)
-        weights = self._checkpoint.get("state_dict", self._weights)
+            weights = self._checkpoint["state_dict"]
         fit_buffers(model, weights)
-        load_all(model, weights, self.path)
+        load_all(model, weights, self.path, supplied)
 
-    def load_into_others(self, trainer: Any) -> None:
-        """The data module and the callbacks, as Lightning would."""
-        if (state := self._checkpoint.get(type(trainer.datamodule).__qualname__)) is not None:
-            trainer.datamodule.load_state_dict(state)
-        for callback in trainer.callbacks if self._checkpoint else ():
-            callback.on_load_checkpoint(trainer, trainer.lightning_module, self._checkpoint)
-            if state := self._checkpoint.get("callbacks", {}).get(callback.state_key):
-                callback.load_state_dict(state)
+    def watch(self, roots: Mapping[str, Any], overridden: Iterable[str] = ()) -> None:
+        """Comes after the loading hooks, or restoring would undo what they set. Nor may it undo an override."""
+        present, state = {name: root for name, root in roots.items() if root is not None}, self._config.state
+        self.attributes = Attributes(present, int(state.limit_mb * 2**20), [*state.exclude, *overridden])
 
-    def restore_attributes(self, model: Any, attributes: Attributes) -> None:
+    def restore_attributes(self, model: Any) -> None:
         """What training left outside the state dict, as the first rank had it."""
         if not self.own:
             return
         saved = self.own["ranks"][0]
         if not self.is_the_runs:  # restoring an object imports its class
             terminal.warn(f"Plain attributes come back only from the run's own files, so not from {self.path}.")
-        for caveat in attributes.restore(saved["attributes"]) if self.is_the_runs else ():
+        for caveat in self.attributes.restore(saved["attributes"]) if self.is_the_runs else ():
             if caveat.startswith("model"):
                 terminal.warn(f"The model is not quite as it was trained: {caveat}.")
-        values = saved["tensors"]["values"]
-        for name, (owner, own_name, _) in all_buffers(model).items():
-            if f"model.{name}" in values:
-                put_buffer(owner, own_name, values[f"model.{name}"], model.device)
+        modules = dict(model.named_modules(prefix="model"))
+        for key, value in saved["tensors"]["values"].items():
+            path, _, name = key.rpartition(".")
+            if path in modules and key.removeprefix("model.") not in self._averages:
+                if not hasattr(modules[path], name):  # registered during training
+                    modules[path].register_buffer(name, None, persistent=False)
+                put_buffer(modules[path], name, value, model.device)
+
+    def _needs_init(self, model: Any) -> bool:
+        if self.own:
+            return bool(self.own.get("needs_init"))
+        # A file that was exported from such a checkpoint does not say so.
+        init, find = self._config.init, KeyFinder(self._weights)
+        return bool(init and init.sources and not model.strict_loading and not all(map(find, model_state(model))))
+
+    def _load_into_others(self, trainer: Any) -> None:
+        if (state := self._checkpoint.get(type(trainer.datamodule).__qualname__)) is not None:
+            trainer.datamodule.load_state_dict(state)
+        for callback in trainer.callbacks if self._checkpoint else ():
+            callback.on_load_checkpoint(trainer, trainer.lightning_module, self._checkpoint)
+            if state := self._checkpoint.get("callbacks", {}).get(callback.state_key):
+                callback.load_state_dict(state)

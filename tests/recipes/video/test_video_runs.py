@@ -5,7 +5,7 @@ from support.lab import Lab
 import unpause
 from unpause.config.load import load_config
 from unpause.recipes.video.model import VideoDiffusion
-from unpause.weights.starting import apply_init
+from unpause.weights.starting import freeze, load_init
 
 SMALL = ["data.size=8", "data.batch_size=2", "data.val_clips=2", "data.test_clips=2", "model.widths=[8,8]"]
 SHORT = ["model.sampling_steps=2", "trainer.max_steps=3", "trainer.val_check_interval=3"]
@@ -24,7 +24,8 @@ def stages(tmp_path_factory):
 def at_step_zero(name, earlier):
     config = load_config([f"recipe:{name}", *SMALL, *SHORT, f"init.from={earlier}"]).config
     model = VideoDiffusion(**{key: value for key, value in config.model.items() if key != "_target_"})
-    apply_init(model, config.init, load=True)
+    load_init(model, config.init)
+    freeze(model, config.init)
     return model
 
 
