@@ -4,14 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-import pytorch_lightning as pl
 from torch import nn
 
 import unpause
 from unpause import Refused
+from unpause.recipes.clips.scored import Scored
 
 
-class LaterStage(pl.LightningModule):
+class LaterStage(Scored):
     """Holds the earlier run's `network` as `self.earlier`, with the sizes that it was trained at.
 
     Checkpoints carry its weights and its `settings`, so only the first launch needs the earlier run.

@@ -57,23 +57,15 @@ class TryOn(LaterStage):
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "val")
-
-    def test_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "test")
-
-    def _score(self, batch: dict[str, Tensor], split: str) -> None:
+    def scores(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         dressed, _, warped = self(batch)
         pasted, truth = paste(warped.garment, warped.mask, batch["body"]), batch["person"]
-        scores = {
+        return {
             "ssim": ssim(dressed, truth),
             "ssim_paste": ssim(pasted, truth),
             "psnr": psnr(dressed, truth),
             "psnr_paste": psnr(pasted, truth),
         }
-        means = {f"{split}/{name}": score.mean() for name, score in scores.items()}
-        self.log_dict(means, batch_size=len(truth), sync_dist=True)
 
     def log_images(self, batch: dict[str, Tensor], **_: Any) -> dict[str, Tensor]:
         """Rows: the product photo, the body, the pasted baseline, the mask, the result and the truth."""

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,12 +9,13 @@ from torch.nn import functional as F
 from unpause import Refused
 from unpause.recipes.clips.display import film_strips
 from unpause.recipes.clips.quality import ssim
+from unpause.recipes.clips.scored import Scored
 from unpause.recipes.tryon.matcher import Matcher, paste
 from unpause.recipes.tryon.schedule import adam_held_then_decayed
 from unpause.recipes.tryon.spline import spline_grid
 
 
-class Warp(pl.LightningModule):
+class Warp(Scored):
     """
     Args:
         points: Control points along each side of the spline's grid.
@@ -38,13 +38,7 @@ class Warp(pl.LightningModule):
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "val")
-
-    def test_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "test")
-
-    def _score(self, batch: dict[str, Tensor], split: str) -> None:
+    def scores(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         warped, person, body = self.network(batch), batch["person"], batch["body"]
         scores = {
             "ssim": ssim(paste(warped.garment, warped.mask, body), person),
@@ -54,8 +48,7 @@ class Warp(pl.LightningModule):
             unmoved = spline_grid(person.new_zeros(1, 2, 2, 2), *person.shape[-2:])
             scores["pixels_off"] = pixels_off(warped.source, batch)
             scores["pixels_off_unwarped"] = pixels_off(unmoved, batch)
-        means = {f"{split}/{name}": score.mean() for name, score in scores.items()}
-        self.log_dict(means, batch_size=len(person), sync_dist=True)
+        return scores
 
     def log_images(self, batch: dict[str, Tensor], **_: Any) -> dict[str, Tensor]:
         """Rows: the product photo, the pose, the warped garment, and the garment as it is worn."""

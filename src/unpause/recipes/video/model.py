@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,13 +11,14 @@ from unpause import Refused
 from unpause.optim import warmup_cosine
 from unpause.recipes.clips.display import film_strips, videos
 from unpause.recipes.clips.quality import psnr
+from unpause.recipes.clips.scored import Scored
 from unpause.recipes.video import edm
 from unpause.recipes.video.unet import Condition, VideoUNet, first_frames
 
 SCALE = 4  # brings the difference between nearby frames to about unit variance
 
 
-class VideoDiffusion(pl.LightningModule):
+class VideoDiffusion(Scored):
     """
     Args:
         widths: Channels at each level of the U-Net. Each level halves the picture.
@@ -130,13 +130,7 @@ class VideoDiffusion(pl.LightningModule):
             video = torch.cat([video, clip[:, seed.shape[1] :].clamp(-1, 1)], dim=1)
         return video[:, :frames]
 
-    def validation_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "val")
-
-    def test_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "test")
-
-    def _score(self, batch: dict[str, Tensor], split: str) -> None:
+    def scores(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         clips, action = self._frames(batch), batch["action"]
         start, noise = self._start(clips), torch.randn_like(clips)
         if self.given_frames or self.action_size:
@@ -150,8 +144,7 @@ class VideoDiffusion(pl.LightningModule):
         if self.action_size:
             guesses["psnr_shuffled_actions"] = self.sample(start, action.roll(1, 0), noise, self.guidance)
         new = slice(start.shape[1], None)
-        scores = {f"{split}/{name}": psnr(guess[:, new], clips[:, new]).mean() for name, guess in guesses.items()}
-        self.log_dict(scores, batch_size=len(clips), sync_dist=True)
+        return {name: psnr(guess[:, new], clips[:, new]) for name, guess in guesses.items()}
 
     def _denoised(self, clips: Tensor, noise: Tensor) -> dict[str, Tensor]:
         sigma = clips.new_ones(len(clips), 1, 1, 1, 1)

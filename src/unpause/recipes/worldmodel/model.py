@@ -98,23 +98,15 @@ class WorldModel(LaterStage):
             latents = latents + self.network(latents, context, time) / self.sampling_steps
         return latents
 
-    def validation_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "val")
-
-    def test_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "test")
-
-    def _score(self, batch: dict[str, Tensor], split: str) -> None:
+    def scores(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         given, future = self._frames(batch).tensor_split([self.context], dim=1)
         predicted, copied = self.rollout(given, future.shape[1]), given[:, -1:].expand_as(future)
-        scores = {
+        return {
             "psnr": psnr(predicted, future),
             "psnr_copy_last": psnr(copied, future),
             "next_frame_psnr": psnr(predicted[:, 0], future[:, 0]),
             "next_frame_psnr_copy_last": psnr(copied[:, 0], future[:, 0]),
         }
-        means = {f"{split}/{name}": score.mean() for name, score in scores.items()}
-        self.log_dict(means, batch_size=len(given), sync_dist=True)
 
     def log_images(self, batch: dict[str, Tensor], **_: Any) -> dict[str, Tensor]:
         """The true clip above the rollout, whose first frames are the given ones."""

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -11,11 +10,12 @@ from unpause import Refused
 from unpause.optim import warmup_cosine
 from unpause.recipes.clips.display import film_strips
 from unpause.recipes.clips.quality import psnr
+from unpause.recipes.clips.scored import Scored
 from unpause.recipes.worldmodel.autoencoder import Autoencoder, patch_discriminator
 from unpause.recipes.worldmodel.quantizer import CodebookUsage
 
 
-class Tokenizer(pl.LightningModule):
+class Tokenizer(Scored):
     """
     Args:
         patch: The side of the square of pixels that one latent stands for.
@@ -92,19 +92,13 @@ class Tokenizer(pl.LightningModule):
         steps = int(self.trainer.estimated_stepping_batches)
         return max(1, steps // 2 if steps == self.trainer.max_steps else steps)
 
-    def validation_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "val")
-
-    def test_step(self, batch: dict[str, Tensor], index: int) -> None:
-        self._score(batch, "test")
-
     def on_validation_epoch_end(self) -> None:
         self._log_usage("val")
 
     def on_test_epoch_end(self) -> None:
         self._log_usage("test")
 
-    def _score(self, batch: dict[str, Tensor], split: str) -> None:
+    def scores(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         pictures = batch["frames"].flatten(0, 1)
         latents = self.network.encode(pictures)
         quantized = self.network.quantize(latents)
@@ -114,8 +108,7 @@ class Tokenizer(pl.LightningModule):
             "psnr_quantized": self.network.decode(quantized.latents),
             "psnr_thumbnail": through_thumbnail(pictures, self.network.patch),
         }
-        scores = {f"{split}/{name}": psnr(guess, pictures).mean() for name, guess in guesses.items()}
-        self.log_dict(scores, batch_size=len(pictures), sync_dist=True)
+        return {name: psnr(guess, pictures) for name, guess in guesses.items()}
 
     def _log_usage(self, split: str) -> None:
         # The value is the same on all ranks already; sync_dist only spares Lightning's warning.
