@@ -82,7 +82,9 @@ def test_smaller_last_batch_starts_from_a_fresh_state():
 def test_resetting_only_some_rows_is_an_error():
     samples = [(torch.ones(1), torch.ones(1), {"reset": reset}) for reset in (True, True, True, False)]
     with pytest.raises(ValueError, match="only some of its rows"):
-        trainer().predict(SequenceModel(nn.LSTM(1, 1), Task(mse_loss), carry="tbptt"), DataLoader(samples, 2))
+        trainer().predict(
+            SequenceModel(nn.LSTM(1, 1, batch_first=True), Task(mse_loss), carry="tbptt"), DataLoader(samples, 2)
+        )
 
 
 def test_replayed_batches_leave_gradients_intact_under_autocast():
@@ -109,6 +111,16 @@ def test_replayed_batches_leave_gradients_intact_under_autocast():
 def test_settings_that_make_no_sense_are_refused(settings, message):
     with pytest.raises(Refused, match=message):
         summing(**settings)
+
+
+def test_recurrent_backbone_that_reads_along_the_rows_is_refused():
+    with pytest.raises(Refused, match="batch_first"):
+        SequenceModel(nn.GRU(1, 1), Task(mse_loss))
+
+
+def test_metric_may_return_a_plain_number():
+    model = summing(Task(mse_loss, metrics={"sum": lambda outputs, targets: outputs.sum().item()}))
+    assert trainer().validate(model, loader(1, 3), verbose=False)[0]["val/sum"] == 2
 
 
 def test_each_evaluation_loader_logs_under_its_name_with_its_own_torchmetrics():

@@ -47,6 +47,8 @@ class SequenceModel(pl.LightningModule):
             raise Refused(
                 f"Remove {min(misplaced)} from the optimizer. Set the model's learning_rate and weight_decay."
             )
+        if isinstance(backbone, nn.RNNBase) and not backbone.batch_first:
+            raise Refused("The backbone would take a batch's rows for positions. Give it batch_first=true.")
         self.encoder = nn.Identity() if encoder is None else encoder
         self.backbone = backbone
         self.decoder = nn.Identity() if decoder is None else decoder

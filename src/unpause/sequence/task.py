@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from unpause.sequence.extras import call
 
-Measure = Callable[..., Tensor]
+Measure = Callable[..., Tensor | float]
 """(outputs, targets, any extras by name) to a batch's mean, or to one value for each item, such as a token."""
 
 
@@ -36,4 +37,5 @@ class Task(nn.Module):
         """The values to log for a batch of the split train, val or test. The mean of `loss` is what is minimised."""
         loss = self.loss if split == "train" or self.val_loss is None else self.val_loss
         functions = {**self.functions, "loss": loss}
-        return {name: call(function, outputs, targets, extras=extras) for name, function in functions.items()}
+        values = {name: call(function, outputs, targets, extras=extras) for name, function in functions.items()}
+        return {name: torch.as_tensor(value) for name, value in values.items()}

@@ -94,9 +94,7 @@ def choose_entry(path: Path, entries: Mapping[str, Weights], entry: str | None) 
     chosen = usual_entry(entries) if entry is None else entry
     if chosen is None:
         listed = terminal.name_some([repr(name) for name in entries], 8)
-        raise Refused(
-            f"{path} holds several sets of weights: {listed}. A run can start from one, with init.entry=NAME."
-        )
+        raise Refused(f"{path} holds several sets of weights: {listed}. To train from one: init.entry=NAME")
     if chosen not in entries:
         raise Refused(f"{path} has no entry {entry!r} that holds tensors.{did_you_mean(chosen, entries)}")
     return chosen

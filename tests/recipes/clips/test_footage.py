@@ -7,6 +7,7 @@ from PIL import Image
 
 from unpause import Refused
 from unpause.recipes.clips.data import ClipData
+from unpause.recipes.clips.files import open_frames
 
 
 def write_frames(folder, greys, size=(20, 12)):
@@ -54,9 +55,21 @@ def test_videos_of_any_kind_and_size_are_held_out_whole(tmp_path):
     assert next(iter(data.train_dataloader()))["frames"].shape == (2, 2, 3, 8, 12)
 
 
+def test_a_video_that_is_stored_on_its_side_is_turned_upright(tmp_path):
+    stored = Image.new("RGB", (32, 16))
+    stored.paste("white", (16, 0, 32, 16))
+    with av.open(str(tmp_path / "phone.mp4"), "w") as video:
+        stream = video.add_stream("mpeg4", rate=10, width=32, height=16)
+        stream.set_display_rotation(90)  # anticlockwise, so the right half becomes the top
+        video.mux([*stream.encode(av.VideoFrame.from_image(stored)), *stream.encode()])
+    (frame,) = open_frames(tmp_path / "phone.mp4")
+    assert frame.size == (16, 32)
+    assert frame.getpixel((8, 4))[0] > 200 > 50 > frame.getpixel((8, 28))[0]
+
+
 def test_the_stride_thins_frames_and_actions_alike(tmp_path):
     write_frames(tmp_path / "drive.1", range(12))
-    np.savetxt(tmp_path / "drive.1.csv", [[n, -n] for n in range(12)], delimiter=",")
+    np.savetxt(tmp_path / "drive.1.csv", [[n, -n] for n in range(12)], delimiter=",", encoding="utf-8-sig")
     data = load(tmp_path, stride=2, action_size=2)
     assert greys(data, "test") == [[8, 10]]
     assert data.splits["test"][0]["action"].tolist() == [9, -9]

@@ -60,6 +60,8 @@ def test_folders_of_frames_give_clips_with_poses(pairs):
         (lambda top: Image.new("L", (9, 8)).save(top / "mask/1.png"), {}, r"1\.png is 9x8, but .*1\.jpg is 32x32"),
         (lambda top: shutil.copy(top / "mask/1.png", top / "mask/1.bmp"), {}, r"1\.bmp and .*1\.png have the same"),
         (lambda top: [file.unlink() for file in top.glob("*/[01].*")], {}, "holds 2 pairs"),
+        (lambda top: Image.new("L", (32, 32), 1).save(top / "mask/1.png"), {}, r"1\.png is all dark or all light"),
+        (lambda top: Image.new("RGBA", (32, 32)).save(top / "mask/1.png"), {}, r"1\.png is all dark or all light"),
         (lambda top: None, {"frames": 3}, r"0\.jpg has 1 of the 3 frames.*data\.frames=1"),
         (lambda top: None, {"limit_gb": 1e-6}, "pass 1e-06 GB"),
     ],

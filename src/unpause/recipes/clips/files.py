@@ -125,6 +125,8 @@ def _open_video(file: Path) -> Iterator[Image.Image]:
         with file.open("rb") as stream, av.open(stream, "r") as video:
             if not video.streams.video:
                 raise Refused(f"{file} holds no video track. Remove it.")
-            yield from (frame.to_image() for frame in video.decode(video=0))
+            for frame in video.decode(video=0):
+                # A phone stores an upright video on its side. Older releases of PyAV do not tell.
+                yield frame.to_image().rotate(getattr(frame, "rotation", 0), expand=True)
     except (OSError, av.FFmpegError) as error:
         raise Refused(f"{file} cannot be read as a video ({error.strerror}). Replace or remove it.") from None

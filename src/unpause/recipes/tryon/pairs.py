@@ -101,6 +101,11 @@ def make_pair(paths: dict[str, Path], frames: dict[str, np.ndarray], length: int
     for kind, shape in shapes.items():
         if shape != shapes["person"]:
             raise Refused(f"{paths[kind]} is {shape}, but {person} is {shapes['person']}. They must match.")
+    if frames["mask"].max() < 128 or frames["mask"].min() >= 128:
+        raise Refused(
+            f"{paths['mask']} is all dark or all light. A mask is white where the garment shows and black elsewhere, "
+            "not 1 and 0, and not transparent."
+        )
     return Pair(garment, frames, length)
 
 
