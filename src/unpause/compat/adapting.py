@@ -26,14 +26,19 @@ def adapt(model: Any, data: Any, trainer: Any, config: Config) -> None:
             allow_distributed_sampler_alone()
     if hasattr(data, "move_under"):
         data.move_under(sys.modules[lightning_base(model).__module__.removesuffix(".core.module")].LightningDataModule)
-    if config.compat.hydra_runtime:
-        from unpause.compat.hydra_runtime import set_output_dir
-
-        set_output_dir(str(trainer.default_root_dir))
+    tell_folder(config, str(trainer.default_root_dir))
     if is_foreign:
         from unpause.compat.provided import provide
 
         provide(model, data, trainer, config)
+
+
+def tell_folder(config: Config, folder: str) -> None:
+    """A constructor may ask Hydra where to write, so a training run calls this before it builds anything."""
+    if config.compat.hydra_runtime:
+        from unpause.compat.hydra_runtime import set_output_dir
+
+        set_output_dir(folder)
 
 
 def with_model_monitor(config: Config, model: Any) -> Config:

@@ -62,6 +62,7 @@ def train(
         cluster = Cluster(probe)
         opening, folder, plan, index, ranks = open_together(request, cluster, is_command=live is None)
         builder = dataclasses.replace(builder, run_dir=str(folder.path))
+        compat.tell_folder(config, builder.run_dir)
         on_gpu = probe.strategy.root_device.type != "cpu"
         if isinstance(plan, Done):
             if ranks.is_first:

@@ -3,11 +3,13 @@
 from support.configs import write
 
 MODEL = """
+from hydra.core.hydra_config import HydraConfig
 from support.models import Model
 
 class Whole(Model):
     def __init__(self, config):
         super().__init__(lr=config.optimizer.lr, width=config.model.pop("width"))
+        open(HydraConfig.get().runtime.output_dir + "/built", "w").close()
 """
 TREE = """
 model: {width: 8}
@@ -26,6 +28,7 @@ def test_hydra_run_is_found_again_extended_and_equals_its_printed_config(lab):
     tree = ["--config-path", "project/configs", "--model", "whole.Whole"]
     lab.run("train", *tree, "-n", "tree", STOP="TERM@5", expect=75)
     assert "exact" in lab.run("train", *tree, "-n", "tree", "trainer.max_epochs=3")
+    assert (lab.folder / "runs/tree/built").exists()
 
     printed = lab.run("config", *tree, "trainer.max_epochs=3")
     write("native.yaml", printed[printed.index("model:\n") :])

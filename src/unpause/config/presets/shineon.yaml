@@ -97,7 +97,11 @@ checkpoint:
 
 # The model keeps these only to draw them, and sets them anew before it does.
 state:
-  exclude: [model.val_visualization_batch, model.warped_cloth, model.warped_grid]
+  exclude:
+    - model.val_visualization_batch
+    - model.warped_*
+    - model.p_*
+    - model.*_masks
 
 loggers: {tensorboard: {}}
 compat: {pass_hparams_to: override_hparams}
