@@ -118,6 +118,9 @@ def test_run_without_a_checkpoint_is_never_evaluated(lab, command):
         ),
         (("test", "stateful", "model.width=5"), "[5, 4] in the model"),
         (("test", "stateful", "init.from=ramp"), "--checkpoint"),
+        (("test", "stateful", "ema.decay=0.9"), "only affects training"),
+        (("test", "stateful/checkpoints/final.ckpt"), "test stateful --checkpoint"),
+        (("predict", "stateful", "-o", "stateful/metrics.jsonl"), "would overwrite"),
         (("test", "stateful", "best"), "--checkpoint"),
         (("predict", "stateful", "-o", "out.csv"), ".jsonl"),
         (("predict", "stateful", "data._target_=support.models.Data"), "predict_dataloader"),
@@ -147,6 +150,12 @@ def test_only_a_train_command_sends_its_scores_to_wandb(lab):
     assert not list(lab.folder.rglob("*.wandb"))
     lab.train("ramp", *RAMP, *AVERAGED, *settings, "stages=[test]", WANDB_MODE="offline")
     assert len(list(lab.folder.glob("ramp/evaluations/*/logs/wandb/offline-*/*.wandb"))) == 1
+
+
+def test_test_of_starting_weights_says_which_of_them_are_missing(lab):
+    save_file({"net.0.bias": torch.zeros(8)}, lab.folder / "part.safetensors")
+    output = lab.train("new", "stages=[test]", "init.from=part.safetensors")
+    assert any("missing" in line and "net.0.weight" in line for line in output.splitlines())
 
 
 def test_train_without_a_fit_stage_finds_an_unnamed_run(lab):

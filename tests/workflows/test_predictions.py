@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import json
 
 import numpy as np
@@ -18,6 +20,14 @@ def test_batches_join_under_their_structure():
     assert joined["name"] == ["a", "b", "c"]
     assert [part.tolist() for part in joined["pair"]] == [[1, 2, 3], [[0.5], [1.5], [2.5]]]
     assert joined["loss"].tolist() == [7, 8]
+
+
+@pytest.mark.parametrize(
+    "kind", [dataclasses.make_dataclass("Output", ["label", "score"]), collections.namedtuple("Output", "label score")]
+)
+def test_records_keep_their_names_and_values(tmp_path, kind):
+    write_predictions([join([kind(["a"], torch.tensor([1])), kind(["b"], torch.tensor([2]))])], tmp_path / "out.jsonl")
+    assert (tmp_path / "out.jsonl").read_text() == '{"label": "a", "score": 1}\n{"label": "b", "score": 2}\n'
 
 
 def test_batches_of_different_widths_become_a_list_of_samples():

@@ -186,6 +186,8 @@ class Stages:
         self._watchdog.beat()
         self._watchdog.armed = self._resumption is None  # a resume reads its checkpoint once more first
         if self._trainer.state.fn != "fit":
+            if "fit" not in job.config.stages and not job.under_way:  # no header will say what was loaded
+                header.say_entry("weights", *self._weights.lines)
             self._begin()
 
     def _ready(self, caveats: list[Caveat]) -> None:

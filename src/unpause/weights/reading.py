@@ -96,7 +96,8 @@ def choose_entry(path: Path, entries: Mapping[str, Weights], entry: str | None) 
         listed = terminal.name_some([repr(name) for name in entries], 8)
         raise Refused(f"{path} holds several sets of weights: {listed}. To train from one: init.entry=NAME")
     if chosen not in entries:
-        raise Refused(f"{path} has no entry {entry!r} that holds tensors.{did_you_mean(chosen, entries)}")
+        hint = did_you_mean(chosen, filter(None, entries)) or " They are at its top level: leave the entry out."
+        raise Refused(f"{path} has no entry {entry!r} that holds tensors.{hint}")
     return chosen
 
 
@@ -142,7 +143,7 @@ def _read_folder(folder: Path, allow_pickle: bool) -> tuple[Any, bool]:
         raise Refused(
             f"{folder} is a DeepSpeed checkpoint. Merge it with the zero_to_fp32.py inside, and give the result."
         )
-    raise Refused(f"{folder} is not a run, and holds no model.safetensors or index of shards. Name a file in it.")
+    raise Refused(f"{folder} holds no model.safetensors and no index of shards. Name a weights file in it.")
 
 
 def _read_pickled(path: Path, allow_pickle: bool) -> tuple[Any, bool]:

@@ -38,11 +38,11 @@ _FIRST_RANK_SECONDS = 5.0
 
 def evaluate(order: Order) -> None:
     folder, config = order.folder, order.loaded.config
-    if order.output is not None and (order.output.suffix not in (".pt", ".jsonl") or order.output.is_dir()):
-        raise Refused(f"-o {order.output}: name a file that ends in .pt or .jsonl.")
     default = "best" if config.test_on == "best" and folder.best.exists() else "last"
     path = choose_checkpoint(folder, order.checkpoint or default)
     path = path.resolve() if path in (folder.best, folder.last) else path  # in a live run these move
+    if order.output is not None:
+        _check_output(order.output, [path, folder.metrics, folder.timings])
     ema = order.ema or (None if config.ema is not None and config.ema.evaluate == "ema" else False)
     config = _for_evaluation(order)
 
@@ -67,6 +67,13 @@ def evaluate(order: Order) -> None:
                         _predict(evaluation, ranks, place, order.output, facts)
                     else:
                         _score(evaluation, stage, ranks, place, facts)
+
+
+def _check_output(output: Path, precious: Sequence[Path]) -> None:
+    if output.suffix not in (".pt", ".jsonl") or output.is_dir():
+        raise Refused(f"-o {output}: name a file that ends in .pt or .jsonl.")
+    if output.resolve() in map(Path.resolve, precious):
+        raise Refused(f"-o {output} would overwrite the weights or the run's own records. Name another file.")
 
 
 def _say_header(order: Order, trained: Trained) -> None:

@@ -31,6 +31,8 @@ class Order:
 
 
 def order_for_run(stage: str, run: str, overrides: Sequence[str], argv: Sequence[str]) -> Order:
+    if owner := run_of_checkpoint(local_path(run)):
+        raise Refused(f"{stage} takes a run, and then its checkpoint: unpause {stage} {owner} --checkpoint {run}")
     folder = find_run(run)
     for word in overrides:
         if "=" not in word and not word.startswith("~"):
@@ -56,7 +58,8 @@ def order_for_request(request: Request) -> Order | None:
 
 
 def _only_trains(key: str) -> bool:
-    return key.partition(".")[0] in ("init", "checkpoint", "stages", "guard")
+    averaging = ("ema.decay", "ema.warmup", "ema.start", "ema.every")
+    return key in averaging or key.partition(".")[0] in ("init", "checkpoint", "stages", "guard")
 
 
 def _possible_runs(request: Request) -> list[RunFolder]:

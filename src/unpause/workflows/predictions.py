@@ -1,8 +1,9 @@
 """What `predict_step` returned, joined over batches and ranks, as a file and as a few printed rows.
 
-Mappings and tuples are structure. A tensor, an array or a list has one entry for each sample.
+Mappings, tuples and dataclasses are structure. A tensor, an array or a list has one entry for each sample.
 """
 
+import dataclasses
 import itertools
 import json
 import math
@@ -23,7 +24,7 @@ _VALUES_SHOWN = 6
 
 def join(parts: Sequence[Any], interleave: bool = False) -> Any:
     """One output from many. Ranks take samples in turn, so their outputs interleave."""
-    parts = [part for part in parts if part is not None]
+    parts = [_named(part) for part in parts if part is not None]
     if not parts:
         return None
     if all(isinstance(part, Mapping) for part in parts):
@@ -38,6 +39,13 @@ def join(parts: Sequence[Any], interleave: bool = False) -> Any:
         return torch.cat(columns)[order] if interleave else torch.cat(columns)
     samples = [sample for column in columns for sample in column]
     return [samples[index] for index in order] if interleave else samples
+
+
+def _named(value: Any) -> Any:
+    """A dataclass or a named tuple as a dict, which keeps its names and needs no class to be read."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else value
 
 
 def _samples(part: Any) -> Any:
@@ -60,7 +68,10 @@ def write_predictions(outputs: Sequence[Any], path: Path) -> None:
                 columns = dict(_columns(output))
                 if len(set(map(len, columns.values()))) > 1:
                     lengths = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
-                    raise Failed(f"{path} needs one entry for each sample in every output, but {lengths}.")
+                    raise Failed(
+                        f"{path} needs one entry for each sample in every output, but {lengths}. "
+                        "A list counts as samples, so group outputs in a tuple or a dict."
+                    )
                 for row in zip(*columns.values(), strict=True):
                     named = ({"loader": index} if len(outputs) > 1 else {}) | dict(zip(columns, row, strict=True))
                     print(json.dumps(as_json(named), ensure_ascii=False), file=file)
@@ -69,7 +80,7 @@ def write_predictions(outputs: Sequence[Any], path: Path) -> None:
 def as_json(value: Any) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         value = value.tolist()
-    if isinstance(value, Mapping):
+    if isinstance(value := _named(value), Mapping):
         return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
