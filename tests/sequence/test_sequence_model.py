@@ -118,6 +118,11 @@ def test_recurrent_backbone_that_reads_along_the_rows_is_refused():
         SequenceModel(nn.GRU(1, 1), Task(mse_loss))
 
 
+@pytest.mark.parametrize("batch", [torch.ones(1, 2), [torch.ones(1, 2)]])
+def test_prediction_needs_no_targets(batch):
+    assert trainer().predict(summing(), DataLoader([batch], batch_size=None))[0].tolist() == [[1, 2]]
+
+
 def test_metric_may_return_a_plain_number():
     model = summing(Task(mse_loss, metrics={"sum": lambda outputs, targets: outputs.sum().item()}))
     assert trainer().validate(model, loader(1, 3), verbose=False)[0]["val/sum"] == 2

@@ -64,6 +64,5 @@ class LaterStage(Scored):
     def _commands(self) -> str:
         name = self.earlier_recipe
         return (
-            f"Train one, then name its run:\n  unpause train recipe:{name} -n {name}\n"
-            f"  unpause train recipe:{self.recipe} model.{name}=runs/{name}"
+            f"Train one:\n  unpause train recipe:{name} -n {name}\nThen add model.{name}=runs/{name} to this command."
         )

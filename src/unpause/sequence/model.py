@@ -103,8 +103,9 @@ class SequenceModel(pl.LightningModule):
         prefix = _prefix("test", self.trainer.test_dataloaders, dataloader_idx)
         return self._evaluate(batch, batch_index, "test", prefix)
 
-    def predict_step(self, batch: Sequence[Any], batch_index: int, dataloader_idx: int = 0) -> Any:
-        return self._run(batch, batch_index, self._eval_context)[0]
+    def predict_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> Any:
+        parts = [batch] if isinstance(batch, Tensor) else batch
+        return self._run([*parts, None] if len(parts) == 1 else parts, batch_index, self._eval_context)[0]
 
     def on_validation_epoch_end(self) -> None:
         self._end_evaluation()

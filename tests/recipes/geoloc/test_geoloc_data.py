@@ -79,3 +79,8 @@ def test_bad_file_of_embeddings_is_refused_by_name(tmp_path, content, message):
     with pytest.raises(Refused, match=message) as refusal:
         Embeddings(str(path))
     assert str(path) in str(refusal.value)
+
+
+def test_name_that_yaml_read_as_no_text_is_refused():
+    with pytest.raises(Refused, match="Quote it"):
+        Towns(names=["Oslo", False])

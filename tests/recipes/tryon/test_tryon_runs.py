@@ -24,4 +24,6 @@ def test_tryon_trains_on_a_frozen_warp_and_resumes_without_its_run(lab):
 
 
 def test_tryon_without_a_warp_says_what_to_type(lab):
-    assert "unpause train recipe:tryon model.warp=runs/warp" in lab.run("train", "recipe:tryon", expect=2)
+    assert "unpause train recipe:warp -n warp\nThen add model.warp=runs/warp " in lab.run(
+        "train", "recipe:tryon", expect=2
+    )

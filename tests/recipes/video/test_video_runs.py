@@ -65,4 +65,5 @@ def test_each_stage_is_scored_beside_its_baseline_and_writes_video(stages):
 
 @pytest.mark.parametrize("name", ["video-conditioned", "video-actions"])
 def test_a_later_stage_without_an_earlier_run_says_what_to_type(lab, name):
-    assert f"unpause train recipe:{name} init.from=runs/" in lab.run("train", f"recipe:{name}", expect=2)
+    output = lab.run("train", f"recipe:{name}", expect=2)
+    assert "unpause train recipe:video -n video\n" in output and "Then add init.from=runs/video" in output

@@ -68,7 +68,9 @@ class Towns(Places):
 
     def __init__(self, batch_size: int = 256, num_workers: int = 0, names: str | Sequence[str] = ()) -> None:
         super().__init__(batch_size, num_workers)
-        self.names = [str(name) for name in (names if isinstance(names, list | tuple) else [names])]
+        self.names: list[Any] = list(names) if isinstance(names, list | tuple) else [names]
+        if odd := [name for name in self.names if not isinstance(name, str)]:
+            raise Refused(f"data.names holds {odd[0]}, which was not read as text. Quote it: 'data.names=[\"No\"]'.")
 
     def setup(self, stage: str) -> None:
         if stage == "predict" and not (self.names and all(name.strip() for name in self.names)):

@@ -28,11 +28,10 @@ media: {every: 200, test_batches: 1, fps: 5}
 init:
   from: null
   hint: |-
-    Train them, then name their run:
+    Train them:
       unpause train recipe:video -n video
       unpause train recipe:video-conditioned init.from=runs/video -n video-conditioned
-      unpause train recipe:video-actions init.from=runs/video-conditioned -n video-actions
-    A stage that has finished is not trained again.
+    Then add init.from=runs/video-conditioned to this command.
   ema: true
   freeze: "*"
   unfreeze: ["*lora*", "*action*"]

@@ -25,10 +25,9 @@ media: {every: 350, test_batches: 1, fps: 5}
 init:
   from: null
   hint: |-
-    Train them, then name their run:
+    Train them:
       unpause train recipe:video -n video
-      unpause train recipe:video-conditioned init.from=runs/video -n video-conditioned
-    That run is also where recipe:video-actions starts.
+    Then add init.from=runs/video to this command.
   ema: true
   # The embedding for clean frames starts as a copy of the one for noisy frames.
   copy: {network.embed_noise: network.embed_given}
