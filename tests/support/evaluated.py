@@ -96,6 +96,12 @@ class OnMeta(Sharded):
         super().configure_model()
 
 
+class Hollow(models.Ramp):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(1, device="meta"))
+
+
 class Adapter(models.Model):
     """Keeps its first layer out of its checkpoints, in the way that Lightning's manual shows."""
 

@@ -37,6 +37,12 @@ def test_model_and_weights_come_from_the_chosen_checkpoint(first):
     assert_same(unpause.load_weights(first.folder / "run", checkpoint=10, ema=True), averaged)
 
 
+def test_model_that_is_built_without_memory_takes_the_files_tensors(tmp_path):
+    (tmp_path / "resolved.yaml").write_text("model: {_target_: support.evaluated.Hollow}")
+    save_file({"weight": torch.ones(1)}, tmp_path / "weights.safetensors")
+    assert unpause.load_model(tmp_path, checkpoint=tmp_path / "weights.safetensors").weight.item() == 1
+
+
 def test_model_that_makes_its_layers_in_setup_loads(lab):
     lab.train("run", "model._target_=support.evaluated.Late")
     assert_same(unpause.load_model(lab.folder / "run").state_dict(), lab.checkpoint("run")["state_dict"])

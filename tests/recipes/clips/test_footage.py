@@ -69,7 +69,7 @@ def test_a_video_that_is_stored_on_its_side_is_turned_upright(tmp_path):
 
 def test_the_stride_thins_frames_and_actions_alike(tmp_path):
     write_frames(tmp_path / "drive.1", range(12))
-    np.savetxt(tmp_path / "drive.1.csv", [[n, -n] for n in range(12)], delimiter=",", encoding="utf-8-sig")
+    np.savetxt(tmp_path / "drive.1.csv", [[n, -n] for n in range(12)], fmt='"%d"', delimiter=",", encoding="utf-8-sig")
     data = load(tmp_path, stride=2, action_size=2)
     assert greys(data, "test") == [[8, 10]]
     assert data.splits["test"][0]["action"].tolist() == [9, -9]

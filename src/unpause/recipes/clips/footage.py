@@ -74,7 +74,7 @@ def read_actions(video: Path, frames: int, stride: int, size: int) -> np.ndarray
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # an empty file is refused below
-            rows = np.loadtxt(file, delimiter=",", ndmin=2, encoding="utf-8-sig")
+            rows = np.loadtxt(file, delimiter=",", quotechar='"', ndmin=2, encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise Refused(f"{file} cannot be read ({error}). {wanted}") from None
     if rows[::stride].shape != (frames, size):
