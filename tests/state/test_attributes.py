@@ -376,3 +376,11 @@ def test_object_that_changes_in_place_goes_on_where_it_was(make, advance):
     before, after, caveats = resumed(lambda model: advance(model.held), holder)
     assert caveats == []
     assert advance(after.held) == advance(before.held)
+
+
+def test_metric_saved_on_another_device_comes_back_on_its_own():
+    trained, placed = torchmetrics.MaxMetric(), torchmetrics.MaxMetric().to("meta")
+    attributes = Attributes({"model": trained}, 2**20)
+    trained.update(2.0)
+    assert Attributes({"model": placed}, 2**20).restore(attributes.capture()) == []
+    assert placed.max_value.is_meta and placed.update_count == 1

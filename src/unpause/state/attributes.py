@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
+from torchmetrics import Metric
 
 from unpause.state.choosing import watch_for
 from unpause.state.entries import UNSAVED, Entries, entry_name
@@ -130,7 +131,11 @@ class Attributes:
         return changes
 
     def restore(self, saved: Plain) -> list[Caveat]:
-        return self._restore(saved, False, {})
+        caveats = self._restore(saved, False, {})
+        for name in saved:
+            if name in self._watches and isinstance(metric := self._watches[name].target, Metric):
+                _follow_device(metric)
+        return caveats
 
     def keep_watching(self, saved: Plain) -> None:
         """Counts these as changed from now on. In an object that has trained before, they may equal the baseline."""
@@ -186,6 +191,12 @@ def without_unsaved(saved: Plain, labels: Iterable[str]) -> Plain:
         }
         for name, entries in saved.items()
     }
+
+
+def _follow_device(metric: Metric) -> None:
+    """A tensor comes back where it was saved, and Lightning moves a model to the CPU before final.ckpt is written."""
+    if any(isinstance(one, torch.Tensor) and one.device != metric.device for one in vars(metric).values()):
+        metric.to(metric.device)
 
 
 def _has_moved(old: object, new: object) -> bool:
