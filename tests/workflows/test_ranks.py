@@ -72,6 +72,18 @@ def test_error_on_one_rank_ends_the_job_with_that_traceback_alone(lab):
     assert "failed on purpose" in lab.record("run")["launches"][0]["reason"]
 
 
+def test_old_failure_does_not_end_a_launch_that_gets_its_number(lab):
+    (logs := lab.folder / "run/logs").mkdir(parents=True)
+    (logs / "launch-001-failure.json").write_text('{"kind": "failed", "reason": "long ago"}')
+    lab.train("run", "trainer.devices=2", ranks=2)
+    assert not (logs / "launch-001-failure.json").exists()
+
+
+def test_several_nodes_without_a_launcher_are_refused(lab):
+    assert "set trainer.num_nodes=1" in lab.train("run", "trainer.num_nodes=2", expect=2)
+    assert not (lab.folder / "run").exists()
+
+
 def test_watchdog_writes_the_stack_of_every_rank(lab):
     output = lab.train("run", "trainer.devices=2", "guard.timeout=5s", stop="HANG@3:1", ranks=2, expect=1)
     assert output.count("No progress") == 1

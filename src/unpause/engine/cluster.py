@@ -35,6 +35,12 @@ class Cluster:
                 " script or the command line, or trainer.devices=1 in a notebook."
             )
         _check_launcher(self._devices, self._nodes)
+        is_unmanaged = self._nodes > 1 and derives_from(self._environment, "LightningEnvironment")
+        if is_unmanaged and "MASTER_PORT" not in os.environ and not dist.is_initialized():
+            raise Refused(
+                f"trainer.num_nodes is {self._nodes}, and nothing starts the other nodes. Use `unpause submit`, srun or"
+                " torchrun, or set trainer.num_nodes=1."
+            )
 
     @property
     def is_first(self) -> bool:

@@ -13,6 +13,7 @@ from unpause.errors import EXIT_REFUSED, Refused
 from unpause.runs.folder import RunFolder
 from unpause.runs.plan import Done, Plan
 from unpause.workflows.opening import Opening
+from unpause.workflows.supervising import FAILURE_SUFFIX
 
 _SHARING_SECONDS = 20.0
 """How long a network file system may take to show another node's new file."""
@@ -27,7 +28,11 @@ def open_together(
     if cluster.is_first:
         try:
             opening = Opening(request)
-            news = opening.folder, opening.plan, opening.journal.index if opening.journal else 0
+            index = opening.journal.index if opening.journal else 0
+            # Launches count from 1 again once run.json is lost, and an old failure would be taken for this one's.
+            with contextlib.suppress(OSError):
+                (opening.folder.logs / f"launch-{index + 1:03d}{FAILURE_SUFFIX}").unlink()
+            news = opening.folder, opening.plan, index
         except Refused as refusal:
             if cluster.is_alone:
                 raise

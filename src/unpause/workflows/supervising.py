@@ -20,6 +20,7 @@ from unpause.runs.lease import HEARTBEAT_SECONDS
 from unpause.runs.signals import exit_now
 from unpause.workflows.tracebacks import format_error
 
+FAILURE_SUFFIX = "-failure.json"
 _TICK_SECONDS = 0.25
 _REPORT_SECONDS = 300.0
 """How long the rank that failed may take over its traceback and crash.ckpt."""
@@ -53,8 +54,7 @@ class Supervisor:
         deadline: float | None,
     ) -> None:
         self._job, self._cluster, self._watchdog, self._undo, self._deadline = job, cluster, watchdog, undo, deadline
-        self._log = log
-        self._notice = log.with_name(f"{log.stem.partition('-rank')[0]}-failure.json")
+        self._notice = log.with_name(f"{log.stem.partition('-rank')[0]}{FAILURE_SUFFIX}")
         self._stopping = threading.Event()
         self._ending = threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="unpause-supervisor", daemon=True)
@@ -151,7 +151,7 @@ class Supervisor:
 
     def _stack_file(self) -> Path:
         return self._notice.with_name(
-            self._notice.name.replace("failure.json", f"stack-rank{self._job.ranks.rank}.txt")
+            self._notice.name.replace(FAILURE_SUFFIX, f"-stack-rank{self._job.ranks.rank}.txt")
         )
 
     def _claim(self) -> bool:

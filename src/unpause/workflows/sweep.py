@@ -268,10 +268,11 @@ class Sweep:
         for folder, request in self._runs.items():
             name = folder.path.name
             if (twin := first.setdefault(short_hash(result_settings(request.loaded.config.plain())), name)) != name:
-                return terminal.warn(
+                terminal.warn(
                     f"{twin} and {name} differ in no setting that affects the result."
                     " Is a swept key unused, or set again by a flag?"
                 )
+                return
 
     def _say_ranking(self) -> None:
         entries = [entry for entry in listing.list_runs(self._root.path) if entry.run.folder in self._folders]
