@@ -8,6 +8,9 @@ import pytest
 import torch
 from support.lab import TESTS, wait_until
 
+from unpause.runs.folder import RunFolder
+from unpause.workflows.replay import route
+
 slow = pytest.mark.slow
 
 
@@ -52,6 +55,19 @@ def test_what_cannot_be_replayed_is_refused_at_once(lab, replay):
     assert "not a folder" in replay(2, "--dump", "nowhere/batch.pt", expect=2)
     assert "unexpected argument" in replay(2, "train.yaml", expect=2)
     assert "2 nodes" in replay(2, "trainer.num_nodes=2", expect=2)
+
+
+def test_overrides_keep_the_runs_own_style_and_a_waiting_jobs_config_is_not_used(lab):
+    (lab.folder / "old.yaml").write_text(
+        "model: {target: support.models.Model, params: {lr: 0.02}}\n"
+        "data: {target: support.models.Data, params: {size: 16}}\n"
+    )
+    lab.run("train", "old.yaml", "trainer.max_steps=1", "--run-dir", "run")
+    folder = RunFolder(lab.folder / "run")
+    folder.resolved.write_text(folder.resolved.read_text().replace("0.02", "0.5"))
+    (leg,) = route.legs(folder, folder.read_record(), 0, 1)
+    config = route.request_for(leg, ["data.params.size=8"], folder, RunFolder(lab.folder / "new"), True).loaded.config
+    assert (config.model["lr"], config.data["size"]) == (0.02, 8)
 
 
 @slow

@@ -39,6 +39,8 @@ class Findings:
     """The first such tensor; and the first with a NaN, if that one has only infinities."""
     sees_activations: bool = True
     diverged: str | None = None
+    dumped: int = 0
+    """How many batches the dump holds."""
 
     def write(self, scratch: Path, rank: int) -> None:
         (scratch / f"findings.{rank}").write_text(json.dumps(dataclasses.asdict(self), default=repr))

@@ -132,8 +132,13 @@ class Inspector(Probe):
         if self.ranks.is_first:
             ranks, batches, all_indices = map(list, zip(*sorted(self._dumped, key=lambda one: one[0]), strict=True))
             content = {"batches": batches, "indices": all_indices} | ({"ranks": ranks} if self.ranks.size > 1 else {})
-            torch.save(content, partial := partial_path(path))
-            partial.replace(path)
+            try:
+                torch.save(content, partial := partial_path(path))
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            self._findings.dumped = len(batches)
+            self._write()
 
     def _debug(self, trainer: Any, model: Any, batch: Any, batch_idx: int) -> None:
         if self.ranks.is_first:

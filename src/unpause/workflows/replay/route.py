@@ -2,14 +2,18 @@
 
 import dataclasses
 import math
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from unpause.config.check import check_config
 from unpause.config.load import load_stored
 from unpause.config.request import Destination, Request
+from unpause.config.text import dump_yaml
 from unpause.errors import Refused
 from unpause.runs.folder import RunFolder
+from unpause.runs.identity import differences, result_settings
 from unpause.runs.record import RunRecord
 from unpause.workflows.trials.lab import NEVER
 
@@ -50,17 +54,30 @@ def legs(folder: RunFolder, record: RunRecord, start: int, step: int) -> list[Le
     if not folder.resolved.is_file():
         raise Refused(f"{folder} has no resolved.yaml. Training the run again writes it.")
     every = [Leg(entry["step"], entry["yaml"]) for entry in record.earlier_configs]
-    every.append(Leg(math.inf, folder.resolved.read_text("utf-8")))
+    every.append(Leg(math.inf, _last_trained(folder, record)))
     return [
         *(leg for leg in every if start < leg.last_step < step),
         next(leg for leg in every if leg.last_step >= step),
     ]
 
 
-def request_for(leg: Leg, overrides: Sequence[str], scratch: RunFolder, allow_change: bool) -> Request:
+def _last_trained(folder: RunFolder, record: RunRecord) -> str:
+    """resolved.yaml keeps what JSON cannot, such as numbers as keys, but a job that waits may have changed it."""
+    if record.config:
+        configs = check_config(record.config), load_stored(folder.resolved).config
+        if differences(*(result_settings(config.plain()) for config in configs)):
+            return dump_yaml(record.config)
+    return folder.resolved.read_text("utf-8")
+
+
+def request_for(
+    leg: Leg, overrides: Sequence[str], folder: RunFolder, scratch: RunFolder, allow_change: bool
+) -> Request:
     """It differs from the run's own only in what cannot change the result."""
     stored = scratch.path.with_name("resolved.yaml")
     stored.write_text(leg.yaml, "utf-8")
+    if folder.config.is_file():  # overrides may be in its style
+        shutil.copyfile(folder.config, stored.with_name(folder.config.name))
     loaded = load_stored(stored, overrides)
     config = loaded.config
     if "fit" not in config.stages:

@@ -61,10 +61,12 @@ def _bring(checkpoint: Path, folder: RunFolder, scratch: RunFolder, step: int) -
             scratch.step_checkpoint(step).symlink_to(checkpoint.resolve(strict=True))
         else:
             (shutil.copytree if checkpoint.is_dir() else shutil.copyfile)(checkpoint, scratch.step_checkpoint(step))
-    except (FileNotFoundError, shutil.Error):
+        if folder.metrics.exists():
+            shutil.copyfile(folder.metrics, scratch.metrics)
+    except OSError as error:
+        if checkpoint.exists():
+            raise Refused(f"Cannot copy from {folder}: {error}. TMPDIR chooses the scratch folder.") from None
         return False
-    if folder.metrics.exists():
-        shutil.copyfile(folder.metrics, scratch.metrics)
     return True
 
 
@@ -73,7 +75,7 @@ def _run_from(
 ) -> Ending:
     legs = route.legs(folder, record, start, orders.step)
     allow_change = bool(overrides or record.earlier_configs)
-    requests = [route.request_for(leg, overrides, lab.folder, allow_change) for leg in legs]
+    requests = [route.request_for(leg, overrides, folder, lab.folder, allow_change) for leg in legs]
     every = requests[-1].loaded.config.trainer.get("log_every_n_steps") or 50
     until = orders.step if orders.debugger else last_step_to_run(folder, start, orders.step, legs[-1].last_step, every)
     view.say_route(folder, start, orders.step, [int(leg.last_step) for leg in legs[:-1]])
@@ -92,6 +94,8 @@ def _conclude(ending: Ending, start: int, lab: Lab, folder: RunFolder, record: R
         if Path.cwd() != Path(directory := record.launches[-1].directory if record.launches else Path.cwd()):
             terminal.warn(f"The run was started in {directory}, and its paths and imports count from there.")
         ending.raise_if_refused()
+        if orders.debugger and ending.code == EXIT_REFUSED:  # its message went to the terminal
+            raise Refused(f"Step {step:,} was not replayed.")
         ending.fail(f"The replay {'failed' if ending.code else 'ended'} before step {step:,}.")
     first = next(iter(findings.values()))
     caveats = [caveat for launch in lab.folder.read_record().launches for caveat in launch.caveats]
@@ -102,7 +106,7 @@ def _conclude(ending: Ending, start: int, lab: Lab, folder: RunFolder, record: R
         if start < launch.first_step < step and launch.caveats and not launch.changes
     ]
     view.say_findings(step, findings, compare(folder, lab.folder, start, step), list(dict.fromkeys(caveats)))
-    if orders.dump is not None:
-        view.say_dump(orders.dump, sum(len(one.batches) for one in findings.values()))
+    if orders.dump is not None and first.dumped:
+        view.say_dump(orders.dump, first.dumped)
     if ending.code != 0:
         ending.fail(f"The replay failed in step {step:,} or just after it.")
