@@ -1,8 +1,8 @@
 """What a launch does with a folder, decided from what the folder holds and from nothing else."""
 
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from unpause.errors import Refused
@@ -24,6 +24,8 @@ class Past:
     """The user's source files that have changed since."""
     directories: Sequence[str] = ()
     """The working directories of the launches."""
+    reached: Mapping[str, int] = field(default_factory=dict)
+    """How far the save point is, in what each limit counts."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ def plan(now: Settings, past: Past | None, folder: str, allow_change: bool = Fal
     _check_effect(others, past, now, folder, trained=trained and not limits)
     if limits and past.checkpoint is None:
         raise without_effect("No save point is left to train on from", folder)
+    if limits:
+        _check_other_limit(past, now, folder)
     stages_done = before_fit if limits else past.stages_done
     if stages_done >= len(stages):
         return Done(past.edited, layout)
@@ -111,6 +115,15 @@ def _changes(before: Settings, now: Settings, directories: Sequence[str]) -> lis
         # The monitor counts only beside a `test` stage, so it comes and goes with that stage.
         return [change for change in changes if not (change.key.startswith("checkpoint.") and UNSET in change)]
     return changes
+
+
+def _check_other_limit(past: Past, now: Settings, folder: str) -> None:
+    for key, reached in past.reached.items():
+        if isinstance(limit := now.get(key), int) and 0 <= limit <= reached:
+            raise Refused(
+                f"{folder} has reached {key}={limit}, so it would train no further."
+                f" Raise that limit too, or lift it with {key}=-1."
+            )
 
 
 def _check_effect(changes: Sequence[Difference], past: Past, now: Settings, folder: str, trained: bool) -> None:

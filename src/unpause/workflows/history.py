@@ -104,7 +104,10 @@ def read_history(folder: RunFolder, stages: Sequence[str]) -> History:
     elif record.status == "diverged":
         history.past = Past(_settings(record.config), None, diverged=True, edited=edited_files(record.code))
     if history.past is not None:
-        history.past = replace(history.past, directories=list({launch.directory for launch in record.launches}))
+        point = history.save_point
+        reached = {"trainer.max_steps": point["global_step"], "trainer.max_epochs": point["epoch"]} if point else {}
+        directories = list({launch.directory for launch in record.launches})
+        history.past = replace(history.past, directories=directories, reached=reached)
     return history
 
 
