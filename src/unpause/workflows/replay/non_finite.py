@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from unpause.bridge.internals.fields import is_compiled
 from unpause.workflows.trials.tensors import entries, tensors_in, weights_of
 
 
 class Watch:
-    def __init__(self, model: torch.nn.Module, found: Callable[[str], None]) -> None:
+    def __init__(self, model: nn.Module, found: Callable[[str], None]) -> None:
         self._found = found
         self._has_infinity = self._has_nan = False
         self._hooks = contextlib.ExitStack()
@@ -21,8 +22,11 @@ class Watch:
             self.look(weight, f"the weight {name}, before the step")
             if weight.requires_grad and weight.is_leaf:
                 self._keep(weight.register_hook(lambda one, name=name: self.look(one, f"the gradient of {name}")))
+        # In eval mode this layer has a fused kernel, which torch gives up for any hook in it.
+        fused = [one for one in model.modules() if isinstance(one, nn.TransformerEncoderLayer) and not one.training]
+        unwatched = {id(part) for layer in fused for part in layer.modules()}
         for name, module in model.named_modules() if self.sees_activations else ():
-            if name and not isinstance(module, torch.jit.ScriptModule):
+            if name and id(module) not in unwatched and not isinstance(module, torch.jit.ScriptModule):
                 self._watch_module(module, f"{name} ({type(module).__name__})")
 
     def look(self, value: Any, what: str) -> None:
@@ -31,7 +35,10 @@ class Watch:
             if self._has_nan or not (numbers.is_floating_point() or numbers.is_complex()):
                 continue
             numbers = numbers.float() if numbers.element_size() == 1 else numbers
-            nans, infinities = int(numbers.isnan().sum()), int(numbers.isinf().sum())
+            try:
+                nans, infinities = int(numbers.isnan().sum()), int(numbers.isinf().sum())
+            except RuntimeError:  # under vmap no value can be read; what comes out of it is looked at later
+                continue
             # An infinity may be a mask's, so the search goes on to the first NaN.
             if nans or (infinities and not self._has_infinity):
                 self._has_nan, self._has_infinity = nans > 0, True
@@ -41,7 +48,7 @@ class Watch:
     def close(self) -> None:
         self._hooks.close()
 
-    def _watch_module(self, module: torch.nn.Module, name: str) -> None:
+    def _watch_module(self, module: nn.Module, name: str) -> None:
         def before(_module: Any, inputs: tuple[Any, ...]) -> None:
             self.look(inputs[0] if len(inputs) == 1 else inputs, f"the input of {name}")
 
