@@ -10,12 +10,14 @@ import pytorch_lightning as pl
 import torch
 import torchmetrics
 from pytorch_lightning import callbacks
+from support.compare import assert_equal
 from support.models import Data, Gan, Items, Model, Ramp
-from support.sweep import assert_exact_from_every_save_point
+from support.sweep import TRAINER, assert_exact_from_every_save_point
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
+import unpause
 from unpause.state.generators import Generators
 
 FiveBatches = functools.partial(Data, size=20)
@@ -158,6 +160,44 @@ def test_weight_averaging(tmp_path, averaging):
     assert_exact_from_every_save_point(
         tmp_path, Model, Data, callbacks={"average": averaging}, trainer=trainer, stages=["fit", "test"]
     )
+
+
+@pytest.mark.parametrize(("permanent", "stages"), [(True, ["fit", "test"]), (False, ["fit"])])
+def test_pruning(tmp_path, permanent, stages):
+    settings = {"amount": 0.2, "make_pruning_permanent": permanent, "use_lottery_ticket_hypothesis": False}
+    pruning = functools.partial(callbacks.ModelPruning, "l1_unstructured", **settings)
+    sections = {"callbacks": {"pruning": pruning}, "stages": stages, "trainer": TRAINER | {"max_epochs": 3}}
+    straight = assert_exact_from_every_save_point(tmp_path, Model, Data, steps=[2, 4, 5, 9, 12], **sections)
+    again = unpause.fit(Model, Data, run_dir=straight.folder, **sections)
+    assert_equal(again.model.state_dict(), straight.model.state_dict())
+
+
+def test_first_launch_says_that_the_lottery_ticket_is_not_exact(tmp_path, capsys):
+    pruning = callbacks.ModelPruning("l1_unstructured")
+    unpause.fit(Model, Data, run_dir=tmp_path, trainer=TRAINER, callbacks={"pruning": pruning})
+    assert "will not be exact: ModelPruning ties" in capsys.readouterr().err
+
+
+def test_closing_test_of_the_best_checkpoint_sees_attributes_as_they_were_then(tmp_path):
+    class Late(Model):
+        def __init__(self):
+            super().__init__()
+            self.gain = 1.0
+
+        def on_train_epoch_start(self):
+            if self.current_epoch:
+                self.gain = 2.0
+
+        def validation_step(self, batch, index):
+            self.log("gain", self.gain)
+
+        def test_step(self, batch, index):
+            self.log("test/gain", self.gain)
+
+    run = unpause.fit(
+        Late, Data, run_dir=tmp_path, trainer=TRAINER, stages=["fit", "test"], checkpoint={"monitor": "gain"}
+    )
+    assert (run.metrics["test/gain"], run.model.gain) == (1, 2)
 
 
 class Thawing(Model):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from unpause import terminal
+from unpause.bridge.internals import saving
 from unpause.bridge.namespace import derives_from
 from unpause.engine.job import Job
 from unpause.engine.progress import total_steps
@@ -47,6 +48,8 @@ def standing_caveats(job: Job, trainer: Any, state: RunState) -> list[Caveat]:
             caveats.append("cuDNN picks kernels by timing them; set trainer.benchmark=false")
     if any(derives_from(callback, "Timer") and callback.time_remaining() is not None for callback in trainer.callbacks):
         caveats.append("trainer.max_time ends the run by the clock; --pause-after limits only a launch")
+    if any(map(saving.ties_first_weights, trainer.callbacks)):
+        caveats.append("ModelPruning ties its first weights to the model's; set use_lottery_ticket_hypothesis=false")
     if not isinstance(job.config.trainer.get("val_check_interval"), int | float | None):
         caveats.append("trainer.val_check_interval goes by the clock")
     return caveats

@@ -10,6 +10,7 @@ from torch import nn
 from unpause.bridge.internals import loops, saving, strategies
 from unpause.bridge.namespace import NAMES
 from unpause.bridge.ranks import Ranks
+from unpause.engine.pruning import fit_pruning
 from unpause.state.parts import Caveat, Plain
 from unpause.terminal import name_some
 
@@ -210,6 +211,7 @@ def put_buffer(owner: nn.Module, name: str, value: torch.Tensor | None, device: 
 
 def fit_buffers(model: Any, stored: dict[str, Any]) -> None:
     """A buffer that was filled or grew during training has no shape yet to be loaded into."""
+    fit_pruning(model, stored)
     for name, (owner, own_name, persistent) in saving.all_buffers(model).items():
         now = getattr(owner, own_name)
         if persistent and name in stored and is_whole(now) and (now is None or now.shape != stored[name].shape):

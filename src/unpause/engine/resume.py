@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from unpause.bridge.internals import loops, saving
-from unpause.engine import optimizers
+from unpause.engine import optimizers, pruning
 from unpause.engine.changes import Changes, describe_attributes
 from unpause.engine.cluster import data_parallel
 from unpause.engine.job import Job
@@ -48,6 +48,7 @@ class Resumption:
             self._state.initial = before
 
     def loaded(self, checkpoint: dict[str, Any]) -> None:
+        pruning.undo_products(checkpoint.get("state_dict", {}), self._own.get("pruned", {}))
         if self._changes is not None:
             self._changes.edit_checkpoint(
                 checkpoint, self._trainer.lightning_module, self._model_changed, self._job.seeded

@@ -55,7 +55,7 @@ class ModuleFields(Fields):
 
     def __init__(self, target: torch.nn.Module) -> None:
         super().__init__(target)
-        self._submodules, self._hooks = module_tables(target)[0], hook_tables(target)
+        (self._submodules, self._parameters, _), self._hooks = module_tables(target), hook_tables(target)
         self._first, self._first_hooks = dict(self._submodules), self._hook_count()
 
     def _hook_count(self) -> int:
@@ -78,6 +78,8 @@ class ModuleFields(Fields):
     def put(self, key: str, value: Any) -> None:
         if key == _HOOKS:
             raise NotPlain(f"the module had {value}, and has {self._hook_count()} after the start hooks")
+        if key in self._parameters:
+            return  # what pruning derived would hide the parameter that it has become again
         if key not in self._first and key not in self._submodules:
             super().put(key, value)
         elif value is REMOVED:

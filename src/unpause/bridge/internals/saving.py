@@ -76,6 +76,11 @@ def forget_weight_averages(trainer: Any) -> None:
             callback._average_model = None
 
 
+def ties_first_weights(callback: Any) -> bool:
+    """ModelPruning resets weights by sharing their memory with its copy of them, which no checkpoint shows."""
+    return derives_from(callback, "ModelPruning") and bool(callback._use_lottery_ticket_hypothesis)
+
+
 def inner_schedulers(scheduler: Any) -> list[Any]:
     """Those that a SequentialLR or ChainedScheduler holds."""
     return list(getattr(scheduler, "_schedulers", ()))
