@@ -80,7 +80,9 @@ def test_frozen_weights_that_checkpoints_leave_out_come_from_init_at_every_launc
     lab.train("stopped", *settings, "stages=[fit,test]", stop="TERM@7", expect=75)
     (lab.folder / "base.safetensors").rename(lab.folder / "moved")
     assert "Put back the file" in lab.train("stopped", *settings, "stages=[fit,test]", expect=2)
-    (lab.folder / "moved").rename(lab.folder / "base.safetensors")
+    save_file({key: value + 1 for key, value in base.items()}, lab.folder / "base.safetensors")
+    assert "holds other weights now" in lab.train("stopped", *settings, "stages=[fit,test]", expect=2)
+    (lab.folder / "moved").replace(lab.folder / "base.safetensors")
     lab.train("stopped", *settings, "stages=[fit,test]")
     lab.assert_same("straight", "stopped")
 

@@ -97,6 +97,7 @@ class RunState:
         # The user's saving hooks may draw numbers, and when a run saves must not change its result.
         with generators_kept():
             checkpoint = saving.dump(trainer)
+        needs_init = self.from_init.is_needed_by(checkpoint.get("state_dict", {}), trainer.lightning_module)
         checkpoint[OWN_KEY] = {
             "format": FORMAT,
             "step": job.step,
@@ -111,7 +112,7 @@ class RunState:
             "layout": self.layout(),
             "initial": self.initial,
             "starting_values": self.attributes.starting_values(own["attributes"]),
-            "needs_init": self.from_init.is_needed_by(checkpoint.get("state_dict", {}), trainer.lightning_module),
+            "needs_init": self.from_init.digest if needs_init else None,
             "reads_limit": self.reads_limit,
             "unrepeatable": sorted(self.unrepeatable),
             "counters": saving.fit_counters(trainer),

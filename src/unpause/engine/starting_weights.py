@@ -54,7 +54,7 @@ class StartingWeights:
         if job.resume is None or (job.resume.checkpoint is None and not job.folder.final.exists()):
             self._state.from_init = starting.load_init(model, init)
             return list(self._state.from_init.lines) or [f"as the model builds them, with seed {job.config.seed}"]
-        if (files.read_own(job.resume.checkpoint or job.folder.final) or {}).get("needs_init"):
-            self._state.from_init = starting.load_left_out(model, init)
+        if digest := (files.read_own(job.resume.checkpoint or job.folder.final) or {}).get("needs_init"):
+            self._state.from_init = starting.load_left_out(model, init, digest)
             return [f"the run's own, of step {job.step:,}; the frozen ones that it leaves out are from init.from"]
         return [f"the run's own, of step {job.step:,}"]

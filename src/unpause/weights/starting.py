@@ -1,5 +1,6 @@
 """The `init` section at work: loading the weights that a run starts from, and freezing."""
 
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from unpause.weights.locating import describe, first_existing
 from unpause.weights.reading import Weights, read_weights
 
 _ALWAYS_SHOWN = ("loaded", "renamed", "missing", "unexpected")
+_SAMPLED_ELEMENTS = 256
 
 
 def check_init(init: Init) -> None:
@@ -32,6 +34,8 @@ class Loaded:
     """The model's keys that were filled."""
     lines: Sequence[str] = ()
     """What to tell the user."""
+    digest: str = ""
+    """Of the file's weights."""
 
     def is_needed_by(self, stored: Collection[str], model: nn.Module) -> bool:
         """Whether a checkpoint with the keys `stored` leaves out frozen weights that came from here."""
@@ -44,15 +48,18 @@ def load_init(model: nn.Module, init: Init | None) -> Loaded:
     return _load_source(model, *first_existing(init)) if init and init.sources else Loaded()
 
 
-def load_left_out(model: nn.Module, init: Init | None) -> Loaded:
-    """Comes before a checkpoint that needs it is loaded."""
+def load_left_out(model: nn.Module, init: Init | None, digest: str | None) -> Loaded:
+    """Comes before a checkpoint that needs it is loaded. `digest` is the one that the checkpoint has, if any."""
     cause = "The model leaves frozen weights out of its checkpoints, so they come from init.from at every launch."
     if not (init and init.sources):
         raise Refused(f"{cause} Name the file that the run started from.")
     try:
-        return load_init(model, init)
+        loaded = load_init(model, init)
     except Refused as refusal:
         raise Refused(f"{cause} Put back the file that the run started from.\n{refusal}") from None
+    if digest not in (None, loaded.digest):
+        raise Refused(f"{cause} It holds other weights now. Put back the file that the run started from.")
+    return loaded
 
 
 def _load_source(model: nn.Module, source: Source, path: Path) -> Loaded:
@@ -62,6 +69,7 @@ def _load_source(model: nn.Module, source: Source, path: Path) -> Loaded:
             "Build it on the CPU, or use ModelParallelStrategy, which gives them memory."
         )
     weights = names.strip_wrappers(read_weights(path, source.entry, source.ema, source.allow_pickle))
+    digest = _digest(weights)
     if source.transform:
         weights = _transform(source.transform, weights, model)
     if source.rebuild_ema and not callable(getattr(model, source.rebuild_ema, None)):
@@ -85,7 +93,17 @@ def _load_source(model: nn.Module, source: Source, path: Path) -> Loaded:
         "unexpected": fitted.events["unexpected"],
     }
     heading = f"Starting from {'the averaged weights of ' if source.ema else ''}{describe(source.path, path)}"
-    return Loaded({*events["loaded"], *rebuilt}, [heading, *_table(events, len(state))])
+    return Loaded({*events["loaded"], *rebuilt}, [heading, *_table(events, len(state))], digest)
+
+
+def _digest(weights: Weights) -> str:
+    """From a sample of each tensor, which tells another model or another step of one."""
+    crc = 0
+    for _, tensor in sorted(weights.items()):
+        if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_meta:
+            sample = tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_ELEMENTS | 1]
+            crc = zlib.crc32(repr((sample.dequantize() if sample.is_quantized else sample).tolist()).encode(), crc)
+    return f"{crc:08x}"
 
 
 def _transform(name: str, weights: Weights, model: nn.Module) -> Weights:

@@ -141,7 +141,8 @@ class Trained:
             steps.pin_step(trainer, self.own["step"])
 
     def load_into(self, model: Any) -> None:
-        supplied = load_left_out(model, self._config.init).keys if self._needs_init(model) else ()
+        digest = self.own.get("needs_init")
+        supplied = load_left_out(model, self._config.init, digest).keys if self._needs_init(model) else ()
         weights = self._weights
         if self._checkpoint:
             self._checkpoint["state_dict"] = weights
