@@ -41,7 +41,7 @@ def stall(device):
     runs = {who: (who, _large(device)) for who in ("unpause", "copy", *_PEERS)}
     first, later, memory = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(2):
-        stalls, growth = _stalls(runs, saves=4)
+        stalls, growth = _stalls(runs, saves=9)
         for who in runs:
             first[who].append(stalls[who][0])
             later[who] += stalls[who][1:]

@@ -5,8 +5,9 @@ import copy
 import ctypes
 import io
 import mmap
+import os
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from unpause.errors import Failed
 
 _ALIGNMENT = 64
 _COPY_THREADS = 4
+_HUGE_PAGE_BYTES = 2 * 2**20
 _PIECE_BYTES = 8 * 2**20
 _SMALL_BYTES = 2**18
 _MADV_WIPEONFORK = 18  # Linux; the mmap module has no name for it
@@ -54,7 +56,7 @@ class Snapshots:
         offsets, size = {}, 0
         for key in dict.fromkeys(keys):
             offsets[key] = size
-            size += -(-key.size // _ALIGNMENT) * _ALIGNMENT
+            size += _rounded_up(key.size, _ALIGNMENT)
         gpus = {key.device for key in offsets if key.device.type == "cuda"}
         memory = self._reserve(size, pinned=bool(gpus))
         start = _address(memory)
@@ -103,7 +105,9 @@ class Snapshots:
 
     def _reserve(self, size: int, pinned: bool) -> mmap.mmap:
         if self._memory is not None and self._is_unused:
-            self._memory.resize(_with_room(size))  # which may move it, so only while no tensor points into it
+            # Growing may move it. That splits its huge pages, and is safe only while no tensor points into it.
+            if not size <= len(self._memory) <= _with_room(size):
+                self._memory.resize(_with_room(size))
         elif self._memory is None or len(self._memory) < size:
             self.release()
             self._memory = _allocate(_with_room(size))
@@ -134,19 +138,28 @@ def _moving_bytes(moves: list[tuple[int, int, int]]) -> Iterator[None]:
         for start in range(0, size, _PIECE_BYTES)
     ]
     # Each call lets go of the interpreter's lock, and over small pieces threads would only fight for it.
-    small = [piece for piece in pieces if piece[2] < _SMALL_BYTES]
-    large = [piece for piece in pieces if piece[2] >= _SMALL_BYTES]
+    small = deque(piece for piece in pieces if piece[2] < _SMALL_BYTES)
+    large = deque(piece for piece in pieces if piece[2] >= _SMALL_BYTES)
+    # With more threads than cores, the one that holds the lock waits for a core, and the others for the lock.
+    helpers = min(_COPY_THREADS, _cores(), len(large)) - 1
     with ThreadPoolExecutor(_COPY_THREADS, "unpause-copy") as threads:
-        shares = [threads.submit(_move, large[at::_COPY_THREADS]) for at in range(min(_COPY_THREADS, len(large)))]
-        _move(small)
+        shares = [threads.submit(_move, large) for _ in range(helpers)]
         yield
+        _move(small)
+        _move(large)
         for share in shares:
             share.result()
 
 
-def _move(pieces: list[tuple[int, int, int]]) -> None:
-    for piece in pieces:
-        ctypes.memmove(*piece)
+def _move(pieces: deque[tuple[int, int, int]]) -> None:
+    """Several threads may share the queue."""
+    with contextlib.suppress(IndexError):
+        while True:
+            ctypes.memmove(*pieces.popleft())
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _address(memory: mmap.mmap) -> int:
@@ -154,7 +167,12 @@ def _address(memory: mmap.mmap) -> int:
 
 
 def _with_room(size: int) -> int:
-    return size + size // 100 + 2**20
+    """In whole huge pages, since Linux aligns only such blocks."""
+    return _rounded_up(size + size // 100 + 2**20, _HUGE_PAGE_BYTES)
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def _allocate(size: int) -> mmap.mmap:
@@ -162,7 +180,7 @@ def _allocate(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # makes the first copy quick
+        memory.madvise(mmap.MADV_HUGEPAGE)  # makes every copy quicker
     # Shared with forked loader workers, every page would fault again, and a GPU would write to the page left behind.
     try:
         memory.madvise(_MADV_WIPEONFORK)
