@@ -8,6 +8,7 @@ import io
 import json
 import os
 import pickle
+import threading
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 
+from unpause.checkpoints import yielding_pickle
 from unpause.errors import Refused
 from unpause.runs.files import partial_path, remove, sync_directory
 from unpause.runs.record import FORMAT
@@ -123,7 +125,8 @@ class _Sink(io.RawIOBase):
 def _save(content: dict[str, Any] | None, path: Path, beat: Callable[[], None]) -> None:
     with path.open("wb", buffering=0) as file:
         sink = _Sink(file, beat)
-        torch.save(content, sink)  # type: ignore[arg-type]
+        in_background = threading.current_thread() is not threading.main_thread()
+        torch.save(content, sink, yielding_pickle if in_background else pickle)  # type: ignore[arg-type]
         if sink.error is not None:
             raise sink.error
         os.fsync(file.fileno())
