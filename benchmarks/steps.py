@@ -47,16 +47,19 @@ def tiny(device):
 
 def heavy(device):
     runs = _runs("Heavy", device, ["stock"], **_HEAVY[device])
-    return _compare("Step, compute-bound model", runs, 1.01, launches=2, turns=12, steps=3)
+    return _compare("Step, compute-bound model", runs, 1.01, launches=3, turns=40, steps=3)
 
 
 def heavy_ranks(device):
     runs = _runs("Heavy", "cpu", ["stock"], trainer={"devices": 3, "strategy": "ddp"}, **_HEAVY["cpu"])
-    return _compare("Step, compute-bound model, 3 ranks", runs, 1.01, launches=1, turns=16, steps=3)
+    return _compare("Step, compute-bound model, 3 ranks", runs, 1.01, launches=3, turns=40, steps=3)
 
 
 def long_run(device):
-    with started(dict.fromkeys(("short", "long"), ("unpause", config_for("Tiny", device)))) as trainees:
-        trainees["long"].train(13_500)
-        seconds = step_seconds(trainees, turns=14, steps=100)
-    yield Row("Step, late in a run of 15,000 / in a run of 1,500", ratios(seconds["long"], seconds["short"]), 1.05)
+    figures = []
+    for _ in range(4):
+        with started(dict.fromkeys(("short", "long"), ("unpause", config_for("Tiny", device)))) as trainees:
+            trainees["long"].train(13_500)
+            seconds = step_seconds(trainees, turns=14, steps=100)
+        figures += ratios(seconds["long"], seconds["short"])
+    yield Row("Step, late in a run of 15,000 / in a run of 1,500", figures, 1.05)
