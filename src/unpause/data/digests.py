@@ -15,6 +15,7 @@ Digest = list[int | None]
 
 _MOST_LEAVES, _MOST_ELEMENTS, _DEEPEST = 256, 1 << 16, 6
 _TRIALS = 3
+_LEAVES, _SEQUENCES = (torch.Tensor, np.ndarray, np.generic, bytes), (list, tuple)
 
 
 def digest(value: object) -> Digest:
@@ -66,10 +67,10 @@ def _leaves(batch: object) -> list[Any]:
 
 
 def _collect(value: Any, leaves: list[Any], depth: int) -> None:
-    if type(value) in ATOMS or isinstance(value, torch.Tensor | np.ndarray | np.generic | bytes):
+    if type(value) in ATOMS or isinstance(value, _LEAVES):
         leaves.append(value)
         return
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         parts = value
     elif isinstance(value, Mapping):
         # The order of the keys may come from a set, and so differ between launches.
