@@ -60,6 +60,6 @@ def long_run(device):
     for _ in range(4):
         with started(dict.fromkeys(("short", "long"), ("unpause", config_for("Tiny", device)))) as trainees:
             trainees["long"].train(13_500)
-            seconds = step_seconds(trainees, turns=14, steps=100)
+            seconds = step_seconds(trainees, turns=28, steps=50)
         figures += ratios(seconds["long"], seconds["short"])
     yield Row("Step, late in a run of 15,000 / in a run of 1,500", figures, 1.05)
