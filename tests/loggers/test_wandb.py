@@ -101,3 +101,9 @@ def test_each_suffix_is_a_run_of_its_own(tmp_path):
 
     first, other, again = id_of(1, id="mine"), id_of(2, suffix="-b"), id_of(3)
     assert first == again == "mine" != other
+
+
+def test_objects_from_python_are_described_without_a_warning(tmp_path, recwarn):
+    trainer, logger = {"max_steps": 1, "accelerator": "cpu"}, {"wandb": {"mode": "disabled"}}
+    unpause.fit(models.Model, models.Data, run_dir=tmp_path / "run", trainer=trainer, loggers=logger)
+    assert not [one for one in recwarn if "serializer" in str(one.message)]

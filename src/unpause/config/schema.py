@@ -119,4 +119,4 @@ class Config(Section):
 
     def plain(self) -> dict[str, Any]:
         """Every setting, defaults included, as it is spelt in a file."""
-        return self.model_dump(by_alias=True)
+        return self.model_dump(by_alias=True, warnings=False)  # from Python, a section may be a live object
