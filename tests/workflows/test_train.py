@@ -114,6 +114,8 @@ def test_refusals_change_nothing_stored(lab):
         ("seed=1 trainer.max_epochs=4", "seed: 23 -> 1"),
         ("trainer.accumulate_grad_batches=2", "the global batch: 4 -> 8"),
         ("trainer.val_check_interval=50 --fresh", "val_check_interval"),
+        ("init.from=run --fresh", "and init.from reads it"),
+        ("init.from=run/checkpoints/last.ckpt --fresh", "and init.from reads it"),
     ]:
         assert expected in lab.train("run", *arguments.split(), expect=2)
         assert contents(lab.folder / "run") == before
