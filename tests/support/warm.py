@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import tempfile
 
 import torch._dynamo  # noqa: F401 (the first optimizer imports it)
 
@@ -15,6 +16,7 @@ def run_command(arguments, folder, environment, output):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # or the fork server's would be used, whatever TMPDIR says
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -1,4 +1,6 @@
 import signal
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,10 +11,15 @@ LEAKY = "model._target_=support.leaks.Model"
 
 
 @pytest.fixture
-def verify(lab):
+def scratch():
+    """Loader workers open a socket in it, and under tmp_path its path can be too long."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def verify(lab, scratch):
     """Also checks that nothing is left behind."""
-    scratch = lab.folder / "scratch"
-    scratch.mkdir()
 
     def run(*arguments, config="train.yaml", expect=0, **variables):
         before = set(lab.folder.glob("[!.]*"))
@@ -109,8 +116,7 @@ def test_what_cannot_be_verified_is_refused_at_once(verify, words):
 
 @slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_no_child_outlives_it(lab, number):
-    (scratch := lab.folder / "scratch").mkdir()
+def test_no_child_outlives_it(lab, scratch, number):
     command = lab.start("verify", "train.yaml", "model._target_=support.leaks.Sleepy", TMPDIR=str(scratch))
     wait_until((lab.folder / "asleep").exists)
     children = psutil.Process(command.pid).children(recursive=True)
