@@ -1,6 +1,7 @@
 """Real webdataset and Hugging Face datasets streams, on local files."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -73,10 +74,18 @@ class TellsEpoch(Learner):
                 (lambda stream: stateful(stream, collate_fn=collate), False),
                 (lambda stream: stateful(stream.map(lambda row: row), collate_fn=stack, num_workers=2), False),
                 (lambda stream: stateful(stream.shuffle(1, buffer_size=4), collate_fn=collate), None),
+                (lambda stream: stateful(stream.shuffle(1, buffer_size=4), collate_fn=stack, num_workers=2), None),
             ]
         ),
     ],
-    ids=["main process", "workers", "own state", "own state in workers", "own state without its buffer"],
+    ids=[
+        "main process",
+        "workers",
+        "own state",
+        "own state in workers",
+        "buffer left out",
+        "workers' buffers left out",
+    ],
 )
 def test_hugging_face_stream_resumes_exactly(tmp_path, capsys, monkeypatch, make, is_replayed):
     import datasets
@@ -95,4 +104,6 @@ def test_hugging_face_stream_resumes_exactly(tmp_path, capsys, monkeypatch, make
         )
 
     assert_exact_from_every_save_point(tmp_path, TellsEpoch, lambda: Data(loader))
-    assert is_replayed in (None, "Replaying" in capsys.readouterr().out)
+    # Until each worker has given a batch, there is no state to check, so those few are always replayed.
+    replayed = map(int, re.findall(r"Replaying (\d+)", capsys.readouterr().out))
+    assert is_replayed in (None, max(replayed, default=0) > loader().num_workers)

@@ -256,6 +256,29 @@ def sampled(sampler, **settings):
     return DataLoader(Items(12), BATCH, sampler=sampler, **settings)
 
 
+class FirstWorkerForgets(IterableDataset):
+    """The first worker reads a sample ahead, and its state leaves that one out."""
+
+    position = 0
+
+    def __iter__(self):
+        worker = get_worker_info().id
+        held = []
+        while self.position < 9:
+            self.position += 1
+            held.append(torch.full((3,), 2.0 * self.position + worker))
+            if worker or len(held) > 1:
+                yield held.pop(0)
+        self.position = 0
+        yield from held
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
 def stateful(dataset, **settings):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -341,6 +364,7 @@ WITH_WORKERS = {
     "persistent stream": (lambda: DataLoader(Stream(), BATCH, num_workers=2, persistent_workers=True), {}),
     "subclass that iterates": (lambda: Doubling(Items(), BATCH, True, num_workers=1, persistent_workers=True), {}),
     "torchdata, stream": (lambda: stateful(Stream(), num_workers=2), {}),
+    "torchdata, one worker's state is wrong": (lambda: stateful(FirstWorkerForgets(), num_workers=2), {}),
 }
 
 

@@ -1,12 +1,16 @@
 """The feed for a loader with `state_dict` and `load_state_dict`."""
 
 import contextlib
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import get_worker_info
 
+from unpause.bridge.internals.loading_torch import only_counts_batches
+from unpause.data.digests import Digest
 from unpause.data.feed import Setting
+from unpause.data.order import END
 from unpause.data.shield import starting_workers
 from unpause.data.streaming import ReplayingFeed
 from unpause.state.attributes import Attributes
@@ -15,10 +19,19 @@ from unpause.state.parts import Caveat, NotPlain, Plain
 from unpause.state.plain import from_plain, same, to_plain
 
 
-class StatefulFeed(ReplayingFeed):
-    """It loads the state from before the newest batch and fetches that batch again. If it differs, it replays.
+class _Fetched(NamedTuple):
+    """A batch's digest, and the loader's and the generators' state from before it."""
 
-    A loader's state often leaves something out: a shuffle buffer, or the generators behind its augmentation.
+    state: Plain
+    generators: Plain
+    digest: Digest
+
+
+class StatefulFeed(ReplayingFeed):
+    """It loads the state from before the newest batches and fetches those again. If one differs, it replays.
+
+    A loader's state often leaves something out: a shuffle buffer, or the generators behind its augmentation. Each
+    worker has a state of its own, so a batch from each is checked.
     """
 
     way = "uses its own state"
@@ -26,7 +39,7 @@ class StatefulFeed(ReplayingFeed):
     def __init__(self, loader: Any, setting: Setting) -> None:
         self._workers_drew = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
         super().__init__(loader, setting)
-        self._before_newest: Plain = None
+        self._recent: deque[_Fetched] = deque(maxlen=max(self.worker_count, 1))
         self._after_pass: Plain = None
         self._before_pass: Plain = None
 
@@ -40,30 +53,44 @@ class StatefulFeed(ReplayingFeed):
 
     def _state(self) -> Plain:
         with contextlib.suppress(NotPlain), self._apart:
-            return to_plain(self.loader.state_dict())
+            state = self.loader.state_dict()
+            return None if only_counts_batches(state) else to_plain(state)
         return None
 
     def _capture_start(self) -> Plain:
         self._before_pass = self._after_pass
         return super()._capture_start()
 
-    def _fetch(self) -> Any:
-        if self.setting.is_resumable:
-            self._before_newest = [self._state(), self._apart.state()] if self.count else None
-        return super()._fetch()
+    def _open(self) -> None:
+        self._recent.clear()
+        super()._open()
+
+    def next(self) -> Any:
+        if not (self.is_open and self.setting.is_resumable):
+            return super().next()
+        return self._next_after(self._state() if self.count else None)
+
+    def _next_after(self, state: Plain) -> Any:
+        generators = self._apart.state()
+        if (batch := super().next()) is not END:
+            self._recent.append(_Fetched(state, generators, self._newest.digest()))
+        return batch
 
     def _leave(self) -> None:
         self._after_pass = self._state() if self.setting.is_resumable else None
         super()._leave()
 
     def capture(self) -> Plain:
-        is_whole = (
-            self.is_open and not self._workers_drew and self._before_newest and self._before_newest[0] is not None
-        )
+        recent = None
+        if self.is_open and not self._workers_drew and self._recent and self._recent[0].state is not None:
+            recent = {
+                "state": self._recent[0].state,
+                "generators": [self._recent[0].generators, self._apart.state()],
+                "digests": [fetched.digest for fetched in self._recent],
+            }
         return {
             **super().capture(),
-            "before_newest": self._before_newest if is_whole else None,
-            "generators": self._apart.state() if is_whole else None,
+            "recent": recent,
             "before_pass": self._before_pass,
             "after_pass": None if self.is_open else self._after_pass,
         }
@@ -72,20 +99,14 @@ class StatefulFeed(ReplayingFeed):
         scope = self._scope(saved)
         come_back = scope.hold()
         self._before_pass = saved["before_pass"]
-        if saved["before_newest"] is not None:
+        if saved["recent"] is not None:
             scope.visit(saved["start"])
-            state, generators = saved["before_newest"]
-            self.loader.load_state_dict(from_plain(state))
-            self._enter(saved["key"], stop, saved["count"] - 1)
-            self._apart.set_state(generators)
-            batch = super()._fetch()
-            is_right = not self._differs(saved["newest"], batch) and same(self._apart.state(), saved["generators"])
-            if is_right:
-                come_back()
-                self._newest.note(batch)
-                self._before_newest = saved["before_newest"]
-                self._take_over(saved)
-                return batch, []
+            # Some loaders cannot load all of their own states. An error in the data comes again in the replay.
+            with contextlib.suppress(Exception):
+                if (batch := self._fetch_again(saved, stop)) is not END:
+                    come_back()
+                    self._take_over(saved)
+                    return batch, []
             self.finish()
             come_back()
         batch, caveats = super().resume(saved, stop, needs_newest)
@@ -94,6 +115,19 @@ class StatefulFeed(ReplayingFeed):
             self._stand_after(saved["after_pass"])
             come_back()
         return batch, caveats
+
+    def _fetch_again(self, saved: Plain, stop: float) -> Any:
+        """The newest batch, or END if anything comes out otherwise than before."""
+        state, (before, after), digests = (saved["recent"][key] for key in ("state", "generators", "digests"))
+        self.loader.load_state_dict(from_plain(state))
+        self._enter(saved["key"], stop, saved["count"] - len(digests))
+        self._apart.set_state(before)
+        batch = END
+        for number, digest in enumerate(digests):
+            batch = self.next() if number else self._next_after(state)
+            if self._differs(digest, batch):
+                return END
+        return batch if same(self._apart.state(), after) else END
 
     def jump(self, saved: Plain, key: list[int], position: int, stop: float) -> list[Caveat]:
         return super().jump({**saved, "before_pass": None}, key, position, stop)

@@ -17,6 +17,17 @@ def iterates_as_stock(loader: object) -> bool:
     return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
 
 
+def only_counts_batches(state: Any) -> bool:
+    """Whether it is torchdata's state for a stream that has none. Loading that replays, and doubles the count."""
+    if not (isinstance(state, dict) and "_iterator_finished" in state):
+        return False
+    readers = state["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in state else [state]
+    return any(
+        one["dataset_state"] is None and one["fetcher_state"] and one["fetcher_state"]["dataset_iter_state"] is None
+        for one in readers
+    )
+
+
 def index_sampler(loader: DataLoader) -> Any:
     """The sampler that yields once for each batch."""
     return loader._index_sampler
