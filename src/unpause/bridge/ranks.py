@@ -1,5 +1,6 @@
 """Small messages between the processes of one job."""
 
+import atexit
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ _NO_TIMEOUT = timedelta(days=30)
 
 
 class Ranks:
-    """Every method is a collective. They run over gloo on the CPU, so they never make a GPU wait."""
+    """Every method but `leave` is a collective. They run over gloo on the CPU, so they never make a GPU wait."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
@@ -57,6 +58,12 @@ class Ranks:
             dist.gather_object(value, values or None, 0, self._group)
         return values
 
+    def leave(self) -> None:
+        """Ends the group's threads. One that let go of a tensor while Python shuts down would abort the process."""
+        if self is _joined.get(dist.group.WORLD):
+            dist.destroy_process_group(self._group)
+        self._group, self.size = None, 1
+
 
 _ALONE = Ranks()
 _joined: dict[Any, Ranks] = {}
@@ -69,4 +76,5 @@ def current_ranks() -> Ranks:
     if dist.group.WORLD not in _joined:
         _joined.clear()
         _joined[dist.group.WORLD] = Ranks(dist.new_group(backend="gloo", timeout=_NO_TIMEOUT))
+        atexit.register(_joined[dist.group.WORLD].leave)
     return _joined[dist.group.WORLD]
