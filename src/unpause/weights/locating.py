@@ -28,6 +28,15 @@ def first_existing(init: Init) -> tuple[Source, Path]:
     raise Refused(f"init.from: none of {listed} exists. Name a file with init.from=FILE, or start afresh: init=null")
 
 
+def lies_in(folder: Path, text: str) -> bool:
+    """Whether `text` leads to the folder or to something inside it."""
+    try:
+        _, run = _as_path_and_run(text)
+        return run.path.resolve().is_relative_to(folder.resolve())
+    except (OSError, RuntimeError):  # reading the weights reports it
+        return False
+
+
 def describe(text: str, path: Path) -> str:
     """The short name of the file that `text` led to."""
     return text if text.startswith("hf://") else str(shortened(path))
@@ -44,9 +53,7 @@ def _find(text: str, checkpoint: str | int | None) -> Path | None:
         raise Refused(f"{text} is a URL. Download it and give the path; of addresses, only hf:// is fetched.")
     else:
         try:
-            given = Path(text).expanduser()
-            path = given if given.exists() else None
-            folder = RunFolder(path or runs_root() / text)
+            path, folder = _as_path_and_run(text)
             if folder.record.is_file() or folder.resolved.is_file():
                 return choose_checkpoint(folder, "last" if checkpoint is None else str(checkpoint))
         except (OSError, RuntimeError) as error:  # the second for the home of an unknown user
@@ -54,6 +61,13 @@ def _find(text: str, checkpoint: str | int | None) -> Path | None:
     if path is not None and checkpoint is not None:
         raise Refused(f"{text} is not a run, so it has no checkpoint {checkpoint!r} to choose. Leave that setting out.")
     return path
+
+
+def _as_path_and_run(text: str) -> tuple[Path | None, RunFolder]:
+    """A path that exists comes before a run's name."""
+    given = Path(text).expanduser()
+    path = given if given.exists() else None
+    return path, RunFolder(path or runs_root() / text)
 
 
 def _hint(text: str) -> str:

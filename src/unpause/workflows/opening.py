@@ -16,7 +16,7 @@ from unpause.config.text import dump_yaml
 from unpause.errors import Refused
 from unpause.runs import requests
 from unpause.runs.files import partial_path, remove, remove_partials, write_text
-from unpause.runs.folder import RunFolder, runs_root
+from unpause.runs.folder import RunFolder
 from unpause.runs.identity import chosen_settings, result_settings
 from unpause.runs.journal import Journal
 from unpause.runs.lease import Hold
@@ -25,6 +25,7 @@ from unpause.runs.plan import Done, Resume, Start, plan
 from unpause.runs.provenance import git_state, library_versions
 from unpause.runs.record import Launch, RunRecord
 from unpause.slurm.job import current_job
+from unpause.weights.locating import lies_in
 from unpause.workflows.history import History, read_history
 
 
@@ -152,7 +153,7 @@ class Opening:
         if Path.cwd().is_relative_to(path.resolve()):
             raise Refused(f"--fresh would move {path} aside, and the working directory is in it. Run from outside.")
         init = self._request.loaded.config.init
-        if init and init.sources and all(_lies_in(path, source.path) for source in init.sources):
+        if init and init.sources and all(lies_in(path, source.path) for source in init.sources):
             raise Refused(
                 f"--fresh would move {self.folder} aside, and init.from reads it. "
                 "Leave out --fresh, and give the new run a name of its own with -n."
@@ -262,14 +263,6 @@ def _refuse_other_peoples_files(folder: RunFolder) -> None:
             f"{folder} is not a run of unpause, and its {taken.relative_to(folder.path)} would be overwritten."
             f" Choose another folder, or continue an old script's run with -r {folder}."
         )
-
-
-def _lies_in(folder: Path, source: str) -> bool:
-    try:
-        given = Path(source).expanduser()
-        return (given if given.exists() else runs_root() / source).resolve().is_relative_to(folder.resolve())
-    except (OSError, RuntimeError):  # reading the weights reports it
-        return False
 
 
 def _was_made_fresh(folder: RunFolder) -> bool:
