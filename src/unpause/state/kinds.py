@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from unpause.bridge.internals.wrappers import COMPILER
 from unpause.state.generators import is_own_generator
 
 ATOMS = frozenset({type(None), bool, int, float, str})
@@ -40,7 +41,7 @@ _TORCH_SERVICES = (
     "torch.cuda",
     "torch.distributed",
     "torch.profiler",
-    "torch._dynamo",
+    COMPILER,
 )
 _LIGHTNING = frozenset({"pytorch_lightning", "lightning", "lightning_fabric"})
 _USER_CODE_OF_OURS = ("unpause.recipes", "unpause.sequence")

@@ -4,8 +4,10 @@ import importlib
 
 PASSING_THROUGH = ("torch.optim.", "torch.utils._contextlib", "importlib", "_frozen")
 """Their frames stand between Lightning and the user's code: an optimizer's step, `no_grad`, an import."""
+COMPILER = "torch._dynamo"
+"""The package behind `torch.compile`."""
 
 
 def import_what_optimizers_need() -> None:
     """The first optimizer of a process would, which takes a second or more."""
-    importlib.import_module("torch._dynamo")
+    importlib.import_module(COMPILER)
