@@ -30,6 +30,13 @@ def test_copy_of_a_recipe_holds_all_that_it_imports(tmp_path, name):
     assert [module for module in needed if not (tmp_path / f"{module}.py").exists()] == []
 
 
+@pytest.mark.parametrize("name", ["worldmodel", "video"])
+def test_copy_leaves_out_what_only_stored_runs_need(tmp_path, name):
+    main(["new", str(tmp_path), "--from", f"recipe:{name}"])
+    assert (tmp_path / "clips/scenes.py").exists() and (tmp_path / "clips/photos/CREDITS.txt").exists()
+    assert [path for path in ("clips/data.py", "clips/camera.py", name) if (tmp_path / path).exists()] == []
+
+
 def test_copy_keeps_the_data_and_its_licence(tmp_path):
     main(["new", str(tmp_path), "--from", "recipe:geoloc"])
     for name in "towns.tsv.xz", "world.png", "LICENSE.md":

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from unpause import Refused
-from unpause.recipes.clips.data import ClipData
 from unpause.recipes.clips.files import open_frames
+from unpause.recipes.clips.videos import VideoData
 
 
 def write_frames(folder, greys, size=(20, 12)):
@@ -25,7 +25,7 @@ def write_mp4(path, greys):
 
 
 def load(folder, **settings):
-    data = ClipData(**{"size": 8, "frames": 2, "batch_size": 2, "folder": str(folder)} | settings)
+    data = VideoData(**{"size": 8, "frames": 2, "batch_size": 2, "folder": str(folder)} | settings)
     data.setup("fit")
     return data
 
@@ -72,7 +72,15 @@ def test_the_stride_thins_frames_and_actions_alike(tmp_path):
     np.savetxt(tmp_path / "drive.1.csv", [[n, -n] for n in range(12)], fmt='"%d"', delimiter=",", encoding="utf-8-sig")
     data = load(tmp_path, stride=2, action_size=2)
     assert greys(data, "test") == [[8, 10]]
-    assert data.splits["test"][0]["action"].tolist() == [9, -9]
+    assert data.splits["test"][0]["action"].tolist() == [[8, -8], [10, -10]]
+
+
+@pytest.mark.parametrize(("wanted", "frames"), [(3, 3), (19, 4)])
+def test_held_out_clips_are_as_long_as_asked_where_the_video_allows(tmp_path, wanted, frames):
+    write_frames(tmp_path, range(12))
+    data = load(tmp_path, held_out_frames=wanted)
+    assert greys(data, "test") == [list(range(12 - frames, 12))]
+    assert greys(data, "train")[-1] == [10 - 2 * frames, 11 - 2 * frames]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +97,7 @@ def test_the_stride_thins_frames_and_actions_alike(tmp_path):
         (lambda top: (top / "a.csv").write_text("1\n2\n"), {"action_size": 1}, r"a\.csv has 2 lines of 1"),
         (lambda top: (top / "a.csv").write_text("nan\n" * 8), {"action_size": 1}, r"a\.csv holds nan"),
         (lambda top: None, {"limit_gb": 1e-6}, r"a the frames pass 1e-06 GB"),
+        (lambda top: None, {"rate": 0}, r"data\.rate must be above 0"),
         (lambda top: None, {"size": [8]}, r"data\.size is \[8\]"),
     ],
 )

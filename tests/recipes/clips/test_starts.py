@@ -2,11 +2,11 @@ import pytest
 from PIL import Image
 
 from unpause import Refused
-from unpause.recipes.clips.data import ClipData
+from unpause.recipes.clips.videos import VideoData
 
 
 def request(**settings):
-    data = ClipData(size=8, frames=6, batch_size=2, **settings)
+    data = VideoData(size=8, frames=6, batch_size=2, **settings)
     data.setup("predict")
     [batch] = data.predict_dataloader()
     return batch
@@ -17,7 +17,13 @@ def test_a_start_is_read_at_the_runs_size_and_stride_without_the_training_data(t
         Image.new("L", (30, 20), 255 * (number % 2)).save(tmp_path / f"{number}.png")
     batch = request(start=str(tmp_path), stride=2, folder="gone", action_size=1, action=[3])
     assert batch["frames"].shape == (1, 3, 3, 8, 8) and (batch["frames"] == -1).all()
-    assert batch["action"].tolist() == [[3]]
+    assert batch["action"].tolist() == [[[3]] * 16]
+
+
+def test_the_last_row_of_an_action_holds_to_the_end(tmp_path):
+    Image.new("L", (8, 8)).save(tmp_path / "a.png")
+    batch = request(start=str(tmp_path / "a.png"), action_size=2, action=[[1, 0], [0, 1]], new_frames=3)
+    assert batch["action"].tolist() == [[[1, 0], [0, 1], [0, 1]]]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +35,9 @@ def test_a_start_is_read_at_the_runs_size_and_stride_without_the_training_data(t
         ({"action": [1, 0]}, "takes no action"),
         ({"action": [1], "action_size": 2}, "Give 2 numbers"),
         ({"action": "up", "action_size": 2}, "Give 2 numbers"),
+        ({"action": [[1, 0], [1]], "action_size": 2}, "Give 2 numbers"),
+        ({"action": [], "action_size": 2}, "Give 2 numbers"),
+        ({"action": [[1, 0]] * 3, "action_size": 2, "new_frames": 2}, "Add data.new_frames=3"),
         ({"new_frames": 0}, "from 1 to 1000"),
     ],
 )

@@ -3,6 +3,7 @@ import torch
 
 from unpause import Refused
 from unpause.recipes.regbench.backbones import Attention, NgramHead
+from unpause.recipes.regbench.data import encode
 from unpause.recipes.regbench.model import InContextLearner
 from unpause.recipes.regbench.published import published_optimizer
 
@@ -15,12 +16,12 @@ def tokens():
     return torch.randint(3, (2, 24))
 
 
-@pytest.mark.parametrize("order", [1, 2, 3])
+@pytest.mark.parametrize("order", [0, 1, 2, 3])
 def test_ngram_head_averages_what_followed_the_same_tokens(tokens, order):
     head, features = NgramHead(4, order), torch.randn(2, 24, 4)
     means = torch.zeros_like(features)
     for row, ids in enumerate(tokens.tolist()):
-        for i in range(order - 1, len(ids)):
+        for i in range(max(0, order - 1), len(ids)):
             if matches := [j for j in range(order, i) if ids[j - order : j] == ids[i - order + 1 : i + 1]]:
                 means[row, i] = features[row, matches].mean(0)
     assert means.any()
@@ -41,6 +42,13 @@ def test_stepping_and_reading_in_pieces_equal_reading_at_once(tokens, backbone, 
         torch.testing.assert_close(logits, whole[:, position])
 
 
+@pytest.mark.parametrize("marked", [False, True])
+def test_the_first_string_may_count_as_following_a_separator(marked):
+    model = InContextLearner(width=8, depth=1, starts_after_separator=marked)
+    matches = model.backbone.layers[0].mixer.matches(encode("ab|")[None], 0)
+    assert matches[0, 2].tolist() == [marked, False, False]
+
+
 def test_heads_go_in_after_the_layer_that_is_named():
     def mixers(backbone):
         model = InContextLearner(backbone, width=8, ngram_heads=[1, 3], ngram_after=1)
@@ -52,7 +60,7 @@ def test_heads_go_in_after_the_layer_that_is_named():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"ngram_heads": 3}, {"ngram_heads": [0]}, {"ngram_heads": [1], "ngram_after": 4}, {"ngram_after": 1}]
+    "settings", [{"ngram_heads": 3}, {"ngram_heads": [-1]}, {"ngram_heads": [1], "ngram_after": 4}, {"ngram_after": 1}]
 )
 def test_heads_that_cannot_be_placed_are_refused(settings):
     with pytest.raises(Refused, match=list(settings)[-1]):

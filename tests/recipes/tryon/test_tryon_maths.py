@@ -6,16 +6,26 @@ from torch.nn import functional as F
 from unpause.recipes.tryon.figures import Figures
 from unpause.recipes.tryon.matcher import Matcher, paste
 from unpause.recipes.tryon.model import pyramid_l1
+from unpause.recipes.tryon.pose_fit import warp_by_pose
 from unpause.recipes.tryon.spline import lattice, spline_grid
 from unpause.recipes.tryon.unet import SelfAttention, UNet
 from unpause.recipes.tryon.warp import pixels_off, worn_on_white
 
 
+def figures(loose):
+    samples = Figures("test", 2, frames=2, size=(48, 40), loose=loose)
+    return torch.utils.data.default_collate([samples[0], samples[1]])
+
+
 @pytest.fixture
 def batch():
     torch.manual_seed(0)
-    figures = Figures("test", 2, frames=2, size=(48, 40))
-    return torch.utils.data.default_collate([figures[0], figures[1]])
+    return figures(loose=True)
+
+
+def test_the_pose_map_shows_the_warp_of_a_garment_that_clings_and_not_of_a_loose_one():
+    clinging, loose = (pixels_off(warp_by_pose(batch).source, batch).mean() for batch in map(figures, (False, True)))
+    assert clinging < 0.05 and loose > 0.5
 
 
 def test_the_spline_equals_scipys():

@@ -18,7 +18,7 @@ from unpause.config.sources import recipe_files
 from unpause.errors import Refused
 
 CONFIG = "train.yaml"
-RECIPE_MODULE = re.compile(r"\bunpause\.recipes\.(\w+)")
+RECIPE_MODULE = re.compile(r"\bunpause\.recipes\.(\w+(?:\.\w+)?)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,18 +46,28 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def project_files(config: Path) -> dict[Path, bytes]:
-    """The config, and each module or package of the recipes that it leads to, as top-level ones of the project."""
+    """The config and its package, and each module of the recipes that they lead to, at the project's top level."""
     root = config.parents[1]
     files = {Path(CONFIG): as_project_file(config)}
-    needed = [config.parent.name]
-    for name in needed:  # grows as imports are found
-        for source in sorted([*root.glob(f"{name}.py"), *root.glob(f"{name}/**/*")]):
-            if source.is_dir() or "__pycache__" in source.parts or source == config:
-                continue
+    needed = [config, *files_in(config.parent)]
+    for source in needed:  # grows as imports are found
+        if source != config:
             files[source.relative_to(root)] = as_project_file(source)
-            if source.suffix in (".py", ".yaml"):
-                needed += sorted(set(RECIPE_MODULE.findall(source.read_text("utf-8"))) - set(needed))
+        for name in RECIPE_MODULE.findall(source.read_text("utf-8")) if source.suffix in (".py", ".yaml") else ():
+            needed += [path for path in files_of_module(root, name) if path not in needed]
     return files
+
+
+def files_of_module(root: Path, name: str) -> list[Path]:
+    """With its package's data, but without the package's other modules."""
+    top, _, inner = name.partition(".")
+    if not (root / top).is_dir():
+        return [root / f"{top}.py"]
+    return [path for path in files_in(root / top) if path.suffix != ".py" or path.stem in (inner, "__init__")]
+
+
+def files_in(package: Path) -> list[Path]:
+    return [path for path in sorted(package.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
 
 
 def as_project_file(source: Path) -> bytes:

@@ -1,4 +1,4 @@
-"""Ways to continue a clip that need no network: blur its last frame, or shift it."""
+"""Ways to continue a clip that need no network: copy its last frame, shift it, or move each part by its own flow."""
 
 import torch
 from torch import Tensor
@@ -6,64 +6,115 @@ from torch.nn import functional as F
 
 from unpause.recipes.clips.quality import psnr
 
-BLURS = (1 / 64, 1 / 32, 1 / 24, 1 / 16, 1 / 12, 1 / 8, 1 / 6, 1 / 4)  # as shares of the picture's longer side
-FINEST_STEP = 1 / 16  # of a pixel, in the search for a velocity
+# As shares of the picture's longer side.
+BLURS = (1 / 1024, 1 / 64, 1 / 48, 1 / 32, 1 / 24, 1 / 16, 1 / 12, 1 / 8, 1 / 6, 1 / 4)
+FASTEST = 1 / 10  # in one frame, along each axis
+FLOW_WINDOW = 1 / 14
+FLOW_STEPS = 8  # from standing still to the fastest
+FINEST_STEP = 1 / 16  # of a pixel, in the search for the camera's velocity
 
 
 class Extrapolation:
-    """From a batch of training clips, it takes the best blur for each step ahead and the shift that an action means."""
+    """Blurs each guess as suits a batch of known clips best at each step ahead, and reads actions as they do."""
 
-    def __init__(self, clips: Tensor, actions: Tensor, given: int) -> None:
-        self.given = given
-        last, future = clips[:, given - 1], clips[:, given:]
-        scores = [[psnr(guess, frame).mean() for frame in future.unbind(1)] for guess in (blur(last, b) for b in BLURS)]
-        self.blurs = [BLURS[best] for best in torch.tensor(scores).argmax(0)]
-        self.velocity_of_action = actions.pinverse() @ find_velocity(last, future[:, :1])
+    def __init__(self, known: dict[str, Tensor], given: int, follows_actions: bool = False) -> None:
+        self.given, self.velocity_of_action = given, None
+        clips = known["frames"]
+        if follows_actions:
+            velocities = find_velocity(clips[:, given - 1], clips[:, given : given + 1])
+            self.velocity_of_action = known["action"][:, given].pinverse() @ velocities
+        self.blurs = {name: best_blurs(guess, clips[:, given:]) for name, guess in self._sharp(known).items()}
 
     def __call__(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Each baseline's guess at the frames after the given ones."""
-        given = batch["frames"][:, : self.given]
-        last = given[:, -1]
-        if self.given > 1:
-            velocity = -find_velocity(last, given[:, :-1].flip(1))
-        else:
-            velocity = batch["action"] @ self.velocity_of_action
         return {
-            "blur": torch.stack([blur(last, share) for share in self.blurs], dim=1),
-            "shift": pan(last, velocity, len(self.blurs)),
+            name: torch.stack(list(map(blur, guess.unbind(1), self.blurs[name])), dim=1)
+            for name, guess in self._sharp(batch).items()
         }
+
+    def _sharp(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        given, count = batch["frames"][:, : self.given], batch["frames"].shape[1] - self.given
+        last, before = given[:, -1], given[:, max(0, self.given - 2)]
+        if self.velocity_of_action is None:
+            velocities = find_velocity(before, last[:, None])[:, None].expand(-1, count + 1, -1)
+        else:
+            velocities = batch["action"][:, self.given - 1 :] @ self.velocity_of_action
+        path = velocities[:, 1:].cumsum(1)
+        guesses = {"blur": last[:, None].expand(-1, count, -1, -1, -1), "shift": pan(last, path)}
+        if self.given > 1:
+            own_motion = find_flow(before, last) + velocities[:, 0, None, None]
+            guesses["flow"] = carry(last, own_motion, path, behind=guesses["shift"])
+        return guesses
+
+
+def best_blurs(guess: Tensor, truth: Tensor) -> list[float]:
+    scores = [psnr(blur(guess, share).flatten(0, 1), truth.flatten(0, 1)).view(len(truth), -1) for share in BLURS]
+    return [BLURS[best] for best in torch.stack(scores).mean(1).argmax(0)]
 
 
 def blur(pictures: Tensor, share: float) -> Tensor:
     """A Gaussian blur, whose standard deviation is this share of the longer side."""
     deviation = share * max(pictures.shape[-2:])
     places = (torch.arange(side, device=pictures.device) for side in pictures.shape[-2:])
-    down, across = ((-(((at[:, None] - at) / deviation) ** 2) / 2).softmax(1) for at in places)
+    down, across = ((-(((at[:, None] - at) / deviation) ** 2) / 2).clamp(min=-50).softmax(1) for at in places)
     return down @ pictures @ across.T
 
 
-def pan(pictures: Tensor, velocity: Tensor, frames: int) -> Tensor:
-    """The next frames of a camera that moves right and down by `velocity`, (batch, 2) pixels a frame."""
-    height, width = pictures.shape[-2:]
-    rows, columns = (torch.linspace(-1, 1, side, device=pictures.device) for side in (height, width))
-    grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
-    step = velocity.float()[:, None, None] * 2 / grid.new_tensor([width - 1, height - 1])
-    views = [F.grid_sample(pictures, grid + age * step, "bicubic", "border", True) for age in range(1, frames + 1)]
-    return torch.stack(views, dim=1)
+def pixel_grid(pictures: Tensor) -> Tensor:
+    """(height, width, 2): each pixel's column and row."""
+    rows, columns = (torch.arange(side, device=pictures.device).float() for side in pictures.shape[-2:])
+    return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
 
 
-def find_velocity(pictures: Tensor, following: Tensor) -> Tensor:
-    """The velocity with which `pan` comes closest to the following frames. The search goes from coarse to fine."""
-    rim = max(1, min(pictures.shape[-2:]) // 8)  # what enters there cannot be known
+def pan(pictures: Tensor, path: Tensor) -> Tensor:
+    """The views of a camera that has moved right and down by `path`, (batch, frames, 2) pixels."""
+    grid = pixel_grid(pictures)
+    places = 2 * (grid + path.float()[:, :, None, None]) / grid[-1, -1] - 1
+    return torch.stack([F.grid_sample(pictures, at, "bicubic", "border", True) for at in places.unbind(1)], dim=1)
+
+
+def find_velocity(pictures: Tensor, following: Tensor, power: float = 0.5) -> Tensor:
+    """The camera's move that leads to `following`, (batch, 1, ...). The search goes from coarse to fine.
+
+    With errors to a low `power`, the few pixels that move on their own count for little.
+    """
 
     def error(velocity: Tensor) -> Tensor:
-        difference = pan(pictures, velocity, following.shape[1]) - following
-        return difference[..., rim:-rim, rim:-rim].square().flatten(1).mean(1)
+        difference = pan(pictures, velocity[:, None]) - following
+        return difference[..., 1:-1, 1:-1].abs().pow(power).flatten(1).mean(1)
 
-    best, step, reach = pictures.new_zeros(len(pictures), 2), max(pictures.shape[-2:]) / 32, 2
+    best, step, reach = pictures.new_zeros(len(pictures), 2), max(pictures.shape[-2:]) / 32, 3
     while step >= FINEST_STEP:
-        moves = step * torch.arange(-reach, reach + 1, device=pictures.device)
-        moves = torch.cartesian_prod(moves, moves)
+        moves = square_of_moves(step, reach, pictures.device)
         best = best + moves[torch.stack([error(best + move) for move in moves]).argmin(0)]
         step, reach = step / 2, 1
     return best
+
+
+def square_of_moves(step: float, reach: int, device: torch.device) -> Tensor:
+    """(moves, 2), from the shortest to the longest, so that a tie goes to the shorter."""
+    moves = step * torch.arange(-reach, reach + 1, device=device)
+    moves = torch.cartesian_prod(moves, moves)
+    return moves[moves.norm(dim=1).argsort(stable=True)]
+
+
+def find_flow(before: Tensor, after: Tensor) -> Tensor:
+    """(batch, height, width, 2): how far each pixel of `after` has come, by matching its surroundings."""
+    moves = square_of_moves(FASTEST * max(after.shape[-2:]) / FLOW_STEPS, FLOW_STEPS, after.device)
+    errors = [(pan(before, -move.expand(len(before), 1, 2))[:, 0] - after).square().mean(1).sqrt() for move in moves]
+    return moves[blur(torch.stack(errors), FLOW_WINDOW).argmin(0)]
+
+
+def carry(pictures: Tensor, motion: Tensor, path: Tensor, behind: Tensor) -> Tensor:
+    """Moves each pixel on by its own motion, while the camera follows its path. What moves covers what does not."""
+    grid, (height, width) = pixel_grid(pictures), pictures.shape[-2:]
+    priority = (motion.norm(dim=-1) * 64 / max(height, width)).clamp(max=3).exp().flatten(1)[:, None]
+    values = torch.cat([pictures.flatten(2) * priority, priority], dim=1)
+    frames = []
+    for age, (moved, rest) in enumerate(zip(path.unbind(1), behind.unbind(1), strict=True), start=1):
+        x, y = (grid + age * motion - moved[:, None, None]).flatten(1, 2).mT.unbind(1)
+        across = (1 - (x[..., None] - grid[0, :, 0]).abs()).clamp(min=0)
+        down = (1 - (y[..., None] - grid[:, 0, 1]).abs()).clamp(min=0)
+        colours, weights = ((values[..., None] * down[:, None]).mT @ across[:, None]).split([3, 1], dim=1)
+        frames.append((colours + 0.01 * rest) / (weights + 0.01))
+    return torch.stack(frames, dim=1)

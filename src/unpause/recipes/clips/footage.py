@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import Dataset
 
 from unpause import Refused
 from unpause.recipes.clips.files import (
@@ -34,17 +34,18 @@ class Video:
 
 
 class VideoClips(Dataset):
-    """Every run of `length` frames in one video. A clip's action is the mean of its frames' rows."""
+    """Every run of `length` frames in one video."""
 
-    def __init__(self, video: Video, length: int) -> None:
-        self.video, self.length = video, length
+    def __init__(self, video: Video, length: int, rate: float) -> None:
+        self.video, self.length, self.rate = video, length, rate
 
     def __len__(self) -> int:
         return len(self.video.frames) - self.length + 1
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         clip = self.video.cut(index, index + self.length)
-        return {"frames": to_floats(clip.frames), "action": torch.from_numpy(clip.actions.mean(0)).float()}
+        action, rate = torch.from_numpy(clip.actions).float(), torch.tensor(float(self.rate))
+        return {"frames": to_floats(clip.frames), "action": action, "rate": rate}
 
 
 def read_videos(folder: Path, size: Size, stride: int, action_size: int, limit_gb: float) -> list[Video]:
@@ -84,22 +85,26 @@ def read_actions(video: Path, frames: int, stride: int, size: int) -> np.ndarray
     return rows[::stride]
 
 
-def split_clips(videos: list[Video], length: int) -> dict[str, Dataset]:
-    """Holds out whole videos. Of one or two, it holds out the end of each, so no frame is in two splits."""
-    whole = len(videos) >= 3
-    needed = length if whole else 3 * length
+def split_videos(videos: list[Video], length: int, wanted: int) -> dict[str, list[tuple[Video, int]]]:
+    """Holds out whole videos. Of one or two, it holds out the end of each, so no frame is in two splits.
+
+    Each comes with the length of its clips. Held-out ones have `wanted` frames, if all videos are long enough.
+    """
+    parts = 1 if len(videos) >= 3 else 3
+    needed = parts * length
     if short := [f"{video.path} ({len(video.frames)})" for video in videos if len(video.frames) < needed]:
         raise Refused(
             f"A video needs {needed} frames here, and these have fewer: {', '.join(short)}. "
             "Remove them, or lower data.frames or data.stride."
         )
-    if whole:
+    held = min(wanted, *(len(video.frames) // parts for video in videos))
+    if parts == 1:
         splits = hold_out(videos)
     else:
-        ends = [(video, max(length, len(video.frames) // 10)) for video in videos]
+        ends = [(video, max(held, len(video.frames) // 10)) for video in videos]
         splits = {
             "train": [video.cut(0, -2 * end) for video, end in ends],
             "val": [video.cut(-2 * end, -end) for video, end in ends],
             "test": [video.cut(-end, None) for video, end in ends],
         }
-    return {name: ConcatDataset([VideoClips(video, length) for video in part]) for name, part in splits.items()}
+    return {name: [(video, length if name == "train" else held) for video in part] for name, part in splits.items()}

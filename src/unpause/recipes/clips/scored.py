@@ -23,9 +23,9 @@ class Scored(pl.LightningModule):
         """More of them, for the test alone."""
         return {}
 
-    def training_sample(self, count: int) -> dict[str, Tensor] | None:
-        """A batch from all over the training set, to fit a baseline on. The data module must have `splits`."""
-        clips = getattr(getattr(self.trainer, "datamodule", None), "splits", {}).get("train")
+    def sample_of(self, split: str, count: int) -> dict[str, Tensor] | None:
+        """A batch from all over that split, to fit a baseline on. The data module must have `splits`."""
+        clips = getattr(getattr(self.trainer, "datamodule", None), "splits", {}).get(split)
         if clips is None:
             return None
         # A stride that is prime, so that it does not fall in step with data that repeats.

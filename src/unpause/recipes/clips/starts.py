@@ -15,6 +15,8 @@ from unpause.recipes.clips.files import FrameReader, is_picture, is_video, to_fl
 
 MOST_NEW_FRAMES = 1000
 
+Action = Sequence[float] | Sequence[Sequence[float]]
+
 
 def read_start(path: Path, reader: FrameReader) -> Tensor:
     if not path.exists() or not (is_picture(path) or is_video(path)):
@@ -25,16 +27,28 @@ def read_start(path: Path, reader: FrameReader) -> Tensor:
     return to_floats(frames)
 
 
-def check_request(new_frames: int, action: Sequence[float] | None, action_size: int) -> None:
+def check_request(new_frames: int, action: Action | None, action_size: int) -> list[list[float]]:
+    """Returns the action as rows, one for each of the first new frames."""
     if not isinstance(new_frames, int) or not 1 <= new_frames <= MOST_NEW_FRAMES:
         raise Refused(f"data.new_frames is {new_frames!r}. Give a count from 1 to {MOST_NEW_FRAMES}.")
     if action is None:
-        return
+        return []
     if not action_size:
         raise Refused("This model takes no action. Remove data.action, or use a run of recipe:video-actions.")
-    numbers = isinstance(action, Sequence) and all(isinstance(n, int | float) and math.isfinite(n) for n in action)
-    if not numbers or len(action) != action_size:
-        raise Refused(f"data.action is {action!r}. Give {action_size} numbers, as in {example_action(action_size)}.")
+
+    def is_row(row: Any) -> bool:
+        has_size = isinstance(row, Sequence) and len(row) == action_size
+        return has_size and all(isinstance(number, int | float) and math.isfinite(number) for number in row)
+
+    rows: Any = [action] if is_row(action) else action
+    if not (isinstance(rows, Sequence) and rows and all(map(is_row, rows))):
+        raise Refused(
+            f"data.action is {action!r}. Give {action_size} numbers, as in {example_action(action_size)}, "
+            "or a list of such rows, one for each new frame."
+        )
+    if len(rows) > new_frames:
+        raise Refused(f"data.action has {len(rows)} rows for {new_frames} new frames. Add data.new_frames={len(rows)}.")
+    return [list(row) for row in rows]
 
 
 def example_action(size: int) -> str:

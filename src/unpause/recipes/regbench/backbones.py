@@ -13,11 +13,14 @@ Past = tuple[Tensor, list[Tensor]]
 
 
 class NgramHead(nn.Module):
-    """Attention with nothing to learn: the mean of what followed earlier occurrences of the last `order` tokens."""
+    """Attention with nothing to learn: the mean of what followed earlier occurrences of the last `order` tokens.
+
+    With order 0 that is the mean of all that came before. `start` is the token that is taken to precede the sequence.
+    """
 
     def __init__(self, width: int, order: int) -> None:
         super().__init__()
-        self.order = order
+        self.order, self.start = order, -1
         self.from_matches = nn.Linear(width, width)
         self.from_here = nn.Linear(width, width)
 
@@ -29,10 +32,10 @@ class NgramHead(nn.Module):
 
     def matches(self, tokens: Tensor, first: int) -> Tensor:
         """Whether j is earlier than i, and the run of tokens just before j equals the run that ends at i."""
-        runs = pad(tokens, (self.order, 0), value=-1).unfold(1, self.order, 1)
-        ids = runs[..., 0]
-        for following in runs.unbind(-1)[1:]:  # number the distinct runs, so that one comparison does
-            ids = (ids * (tokens.max() + 2) + following).unique(return_inverse=True)[1]
+        padded, length = pad(tokens, (self.order, 0), value=self.start), tokens.shape[1] + 1
+        ids = tokens.new_zeros(len(tokens), length)
+        for place in range(self.order):  # number the distinct runs, so that one comparison does
+            ids = (ids * (padded.max() + 2) + padded[:, place : place + length]).unique(return_inverse=True)[1]
         return (ids[:, 1 + first :, None] == ids[:, None, :-1]).tril(first - 1)
 
 

@@ -37,6 +37,7 @@ class InContextLearner(SequenceModel):
         ngram_heads: Sequence[int] = (),
         ngram_after: int = 0,
         as_published: bool = False,
+        starts_after_separator: bool = False,
     ) -> None:
         backbones = {
             "ngram": lambda layers: NgramHeads(width, range(1, layers + 1), expansion, dropout),
@@ -62,6 +63,9 @@ class InContextLearner(SequenceModel):
             learning_rate=learning_rate,
         )
         self.save_hyperparameters()
+        for head in self.modules():
+            if starts_after_separator and isinstance(head, NgramHead):
+                head.start = VOCABULARY.index(SEPARATOR)
         if as_published and backbone != "lstm":
             make_like_gpt2(self, dropout)
 
@@ -103,8 +107,8 @@ class InContextLearner(SequenceModel):
 
 
 def check_ngram_heads(orders: Sequence[int], after: int, depth: int) -> None:
-    if not isinstance(orders, Sequence) or not all(isinstance(order, int) and order >= 1 for order in orders):
-        raise Refused(f"model.ngram_heads is {orders!r}. Give a list of orders from 1 up: 'model.ngram_heads=[1,2,3]'.")
+    if not isinstance(orders, Sequence) or not all(isinstance(order, int) and order >= 0 for order in orders):
+        raise Refused(f"model.ngram_heads is {orders!r}. Give a list of orders from 0 up: 'model.ngram_heads=[1,2,3]'.")
     if not isinstance(after, int) or not 0 <= after <= depth:
         raise Refused(f"model.ngram_after is {after!r}. It counts layers, from 0 to model.depth ({depth}).")
     if after and not orders:

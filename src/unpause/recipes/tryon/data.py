@@ -25,6 +25,7 @@ class TryOnData(pl.LightningDataModule):
         limit_gb: The most memory that your pairs may take, at `size`.
         people, garments: `predict` dresses each in each: a folder with person/ and mask/, and a picture or a folder
             of them. For one that is not given, a few from the test set stand in.
+        loose: The figures' garments hang from the shoulders. Otherwise they cling, so the pose map shows the warp.
     """
 
     def __init__(
@@ -37,12 +38,13 @@ class TryOnData(pl.LightningDataModule):
         num_workers: int = 0,
         people: str | None = None,
         garments: str | None = None,
+        loose: bool = False,
     ) -> None:
         super().__init__()
         if min(frames, batch_size) < 1:
             raise Refused("data.frames and data.batch_size must each be at least 1.")
         self.size, self.frames, self.batch_size, self.num_workers = as_size(size), frames, batch_size, num_workers
-        self.folder, self.limit_gb = folder, limit_gb
+        self.folder, self.limit_gb, self.loose = folder, limit_gb, loose
         self.people, self.garments = people, garments
         self.splits: dict[str, Dataset] = {}
 
@@ -50,7 +52,7 @@ class TryOnData(pl.LightningDataModule):
         if self.splits or (stage == "predict" and self.people is not None and self.garments is not None):
             return
         if self.folder is None:
-            self.splits = {split: Figures(split, count, self.frames, self.size) for split, count in FIGURES.items()}
+            self.splits = {name: Figures(name, n, self.frames, self.size, self.loose) for name, n in FIGURES.items()}
         else:
             self.splits = read_pairs(as_path(self.folder), self.size, self.frames, self.limit_gb)
 

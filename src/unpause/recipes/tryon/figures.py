@@ -13,16 +13,17 @@ from unpause.recipes.clips.files import Size
 
 GARMENTS = Path(__file__).parent / "garments"
 TILE, MARGIN = 28, 6
+SHOULDERS = -0.65
 DARK_SKIN, LIGHT_SKIN = np.array([0.35, 0.22, 0.15]), np.array([0.98, 0.80, 0.68])
 
 
 class Figures(Dataset):
     """Sample number i is always the same one. Colours run from 0 to 1 until the end."""
 
-    def __init__(self, split: str, count: int, frames: int, size: Size) -> None:
+    def __init__(self, split: str, count: int, frames: int, size: Size, loose: bool = False) -> None:
         sheet = torch.from_numpy(np.array(Image.open(GARMENTS / f"{split}.png")))
         self.tops = sheet.unfold(0, TILE, TILE).unfold(1, TILE, TILE).flatten(0, 1)
-        self.count, self.frames, self.size = count, frames, size
+        self.count, self.frames, self.size, self.loose = count, frames, size, loose
 
     def __len__(self) -> int:
         return self.count
@@ -31,8 +32,9 @@ class Figures(Dataset):
         random = np.random.default_rng(index)
         garment, garment_mask = self._dye(self.tops[index % len(self.tops)], random)
         x, y = np.meshgrid(*(np.linspace(-1, 1, side, dtype="f4") for side in self.size[::-1]))
-        u, v = body_coordinates(x, y, self._move(random, 7))
-        source = np.stack([u, v], axis=-1) * TILE / (TILE + 2 * MARGIN)
+        posture = self._move(random, 7)
+        u, v = body_coordinates(x, y, posture)
+        source = np.stack(hang(u, v, posture) if self.loose else (u, v), axis=-1) * TILE / (TILE + 2 * MARGIN)
 
         # The dye is premultiplied by the mask, so that the garment's edge takes no white with it.
         cloth = torch.cat([garment - (1 - garment_mask), garment_mask]).expand(self.frames, -1, -1, -1)
@@ -71,6 +73,17 @@ def body_coordinates(x: np.ndarray, y: np.ndarray, posture: np.ndarray) -> tuple
     v = along / (0.6 + 0.06 * height)
     u = (across - 0.08 * bend * v**2) / ((0.8 + 0.1 * width) * (1 + 0.1 * taper * v))
     return u, v
+
+
+def hang(u: np.ndarray, v: np.ndarray, posture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From places on the body to places on a loose garment, which only the shoulders hold.
+
+    Below them it hangs straight down, however the body leans and bends, and it reaches less far on a taller one.
+    """
+    _, _, lean, _, height, bend, taper = posture
+    drop = (v - SHOULDERS).clip(min=0)
+    across = u * (1 + 0.1 * taper * drop) - 0.11 * lean * drop + 0.1 * bend * (v**2 - SHOULDERS**2) * (drop > 0)
+    return across, v + 0.1 * height * drop
 
 
 def draw_body(u: np.ndarray, v: np.ndarray, gesture: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, ...]:

@@ -7,12 +7,13 @@ model:
 data:
   _target_: unpause.recipes.tryon.data.TryOnData
   folder: null # your pairs
+  loose: true # the figures' garments hang from the shoulders, so the pose map does not show the warp
   size: [48, 40]
   frames: 3
   batch_size: 4
 trainer:
-  max_steps: 500
-  val_check_interval: 250
+  max_steps: 1000
+  val_check_interval: 500
   check_val_every_n_epoch: null
 stages: [fit, test]
-media: {every: 250, test_batches: 1, fps: 3}
+media: {every: 500, test_batches: 1, fps: 3}

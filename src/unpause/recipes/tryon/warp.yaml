@@ -8,12 +8,13 @@ model:
 data:
   _target_: unpause.recipes.tryon.data.TryOnData
   folder: null # your pairs
+  loose: true # the figures' garments hang from the shoulders, so the pose map does not show the warp
   size: [48, 40]
   frames: 1
   batch_size: 12
 trainer:
-  max_steps: 1000
-  val_check_interval: 500
+  max_steps: 2000
+  val_check_interval: 1000
   check_val_every_n_epoch: null
 stages: [fit, test]
-media: {every: 500, test_batches: 1, fps: 3}
+media: {every: 1000, test_batches: 1, fps: 3}

@@ -1,1 +1,1 @@
-"""Video diffusion that learns to continue given frames, then to follow actions. After Vista (arXiv 2405.17398)."""
+"""The classes that runs of format 1 name in their stored configs. New runs take those in `vista`."""

@@ -1,8 +1,4 @@
-"""The denoiser: a video U-Net that moves the newest clean frame into place, then corrects it.
-
-A network this small cannot learn to carry a picture across the frame through its convolutions. So its way down ends
-in a velocity field, and EDM's scalings are centred on the moved frame, not on zero.
-"""
+"""A video U-Net that moves the newest clean frame into place, then corrects it."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,23 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unpause import Refused
-from unpause.recipes.clips.sinusoids import sinusoids
-from unpause.recipes.video import edm
-from unpause.recipes.video.layers import Attention, Block, FrameConv, LoraLinear, double_size, zeroed
+from unpause.recipes.vista import edm
+from unpause.recipes.vista.layers import Attention, FrameConv, LoraLinear, double_size, zeroed
+from unpause.recipes.vista.unet import (
+    EMBEDDING,
+    FEATURES,
+    Condition,
+    ages,
+    as_features,
+    check_size,
+    embed_frames,
+    embedder,
+    newest_clean_frame,
+)
 
-FEATURES = 32
-EMBEDDING = 64
 UNIT_SPEED = 0.05  # of half the picture, per frame
-
-
-class Condition(NamedTuple):
-    first: Tensor
-    """(batch, 3, height, width): the first frame, or zeros."""
-    given: Tensor
-    """(batch,): how many of the clip's first frames are clean."""
-    action: Tensor
-    """(batch, numbers + 1): the action and a 1, or zeros."""
 
 
 class Denoised(NamedTuple):
@@ -36,8 +30,24 @@ class Denoised(NamedTuple):
     """The first guess at it: the newest clean frame, moved along the velocity field."""
 
 
-def embedder(inputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, EMBEDDING), nn.SiLU(), nn.Linear(EMBEDDING, EMBEDDING))
+class Block(nn.Module):
+    """A residual block within each frame, whose channels the frame's embedding and the action scale and shift."""
+
+    def __init__(self, width: int, embedding: int, rank: int, steered: bool) -> None:
+        super().__init__()
+        self.spread = FrameConv(width, width, 3, padding=1)
+        self.modulate = zeroed(nn.Linear(embedding, 2 * width))
+        self.action = zeroed(nn.Linear(embedding, 2 * width, bias=False)) if steered else None
+        self.mix = LoraLinear(width // 2, width, rank)
+
+    def forward(self, features: Tensor, embedding: Tensor, action: Tensor | None) -> Tensor:
+        modulation = self.modulate(embedding)
+        if self.action is not None:
+            modulation = modulation + self.action(action)
+        scale, shift = modulation[:, :, None, None].chunk(2, dim=-1)
+        # Gated, because motion is a product: of a change in time and a slope in space.
+        switch, signal = torch.addcmul(shift, self.spread(features), 1 + scale).chunk(2, dim=-1)
+        return features + self.mix(switch.tanh() * signal)
 
 
 class VideoUNet(nn.Module):
@@ -65,12 +75,13 @@ class VideoUNet(nn.Module):
 
     def forward(self, noisy: Tensor, sigma: Tensor, condition: Condition) -> Denoised:
         """The clean clip, as far as it can be told from `noisy`. Sigma is (batch, 1, 1, 1, 1)."""
-        if noisy.shape[-2] % self.stride or noisy.shape[-1] % self.stride:
-            raise Refused(f"data.size is {list(noisy.shape[-2:])}. These model.widths need multiples of {self.stride}.")
+        check_size(noisy, self.stride)
         _, out_scale, in_scale = edm.scalings(sigma)
         newest, change = newest_clean_frame(noisy, condition)
-        age = torch.arange(noisy.shape[1], device=noisy.device) - (condition.given[:, None] - 1).clamp(min=0)
-        steering = embedding, action = self._embed(sigma, age, condition)
+        age = ages(condition.given, noisy.shape[1])
+        embedding = embed_frames(self, sigma, condition.given, age)
+        action = None if self.embed_action is None else self.embed_action(condition.action[:, -1:])
+        steering = embedding, action
 
         features = self.enter(as_features((noisy - newest) * in_scale, newest / 2, change))
         skips = [self.down[0](features, *steering)]
@@ -89,32 +100,6 @@ class VideoUNet(nn.Module):
         # Where the moved frame is good, less of the noisy one should pass than unit variance suggests.
         skip_scale, _, _ = edm.scalings(sigma * (1 + self.to_distrust(embedding)).exp()[..., None, None])
         return Denoised(moved + skip_scale * (noisy - moved) + out_scale * correction, moved)
-
-    def _embed(self, sigma: Tensor, age: Tensor, condition: Condition) -> tuple[Tensor, Tensor | None]:
-        """An embedding for each frame, and one for the action."""
-        level = sinusoids(sigma.view(-1, 1).log() / 4, FEATURES, fastest=8)
-        embedding = self.embed_noise(level)
-        if self.embed_given is not None:
-            clean = first_frames(condition.given, age.shape[1])
-            embedding = torch.where(clean[..., None], self.embed_given(level), embedding)
-        embedding = F.silu(embedding + self.embed_age(sinusoids(age, FEATURES, fastest=1.5)))
-        return embedding, None if self.embed_action is None else self.embed_action(condition.action[:, None])
-
-
-def first_frames(counts: Tensor, frames: int) -> Tensor:
-    return torch.arange(frames, device=counts.device) < counts[:, None]
-
-
-def newest_clean_frame(clip: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
-    """That frame and its change from the clean one before, if there is one, both repeated to the clip's shape."""
-    each, given = torch.arange(len(clip), device=clip.device), condition.given
-    newest, before = (clip[each, (given - back).clamp(min=0)] for back in (1, 2))
-    frame = torch.where(given.view(-1, 1, 1, 1) > 0, newest, condition.first)
-    return frame[:, None].expand_as(clip), (newest - before)[:, None].expand_as(clip)
-
-
-def as_features(*clips: Tensor) -> Tensor:
-    return torch.cat([clip.movedim(2, -1) for clip in clips], dim=-1)
 
 
 def move(clip: Tensor, shift: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""A tokenizer, and a world model that predicts the next frame in its latents. After Orbis (arXiv 2507.13162)."""
+"""The classes that runs of format 1 name in their stored configs. New runs take those in `orbis`."""

@@ -1,27 +1,30 @@
 # Teaches recipe:video to continue up to three clean frames (Vista, phase 1).
 model:
-  _target_: unpause.recipes.video.model.VideoDiffusion
-  widths: [24, 48]
+  _target_: unpause.recipes.vista.model.VideoDiffusion
+  widths: [24, 64]
   given_frames: 3
   dynamics_weight: 1
   structure_weight: 0.1
   condition_dropout: 0.05
-  learning_rate: 3e-3
-  spatial_rate: 0.5
+  noise_mean: 2.5
+  learning_rate: 2e-3
+  spatial_rate: 0.8
 data:
-  _target_: unpause.recipes.clips.data.ClipData
+  _target_: unpause.recipes.clips.videos.VideoData
   folder: null # your videos or frames
   size: 24
   frames: 6
-  batch_size: 8
+  batch_size: 4
+  val_clips: 64
 trainer:
-  max_steps: 700
-  val_check_interval: 350
+  max_steps: 8000
+  val_check_interval: 4000
   check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
   gradient_clip_val: 0.3
 stages: [fit, test]
 ema: {decay: 0.99, evaluate: ema}
-media: {every: 350, test_batches: 1, fps: 5}
+media: {every: 4000, test_batches: 1, fps: 5}
 init:
   from: null
   hint: |-

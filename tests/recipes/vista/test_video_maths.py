@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from unpause.recipes.video import edm
-from unpause.recipes.video.layers import LoraLinear
-from unpause.recipes.video.model import VideoDiffusion, best_linear_filter
-from unpause.recipes.video.unet import move
+from unpause.recipes.vista import edm
+from unpause.recipes.vista.baselines import best_linear_filter
+from unpause.recipes.vista.layers import LoraConv, LoraLinear
+from unpause.recipes.vista.model import VideoDiffusion
 
 
 @pytest.fixture(autouse=True)
@@ -58,10 +58,10 @@ def test_lora_adds_a_product_of_low_rank():
     torch.testing.assert_close(layer(inputs) - before, inputs @ layer.lora_down.T @ layer.lora_up.T)
 
 
-def test_a_shift_of_one_pixel_fetches_the_neighbour():
-    clip = torch.randn(1, 1, 3, 5, 9)
-    moved = move(clip, torch.tensor([2 / 8, 0]).view(1, 1, 1, 1, 2))
-    torch.testing.assert_close(moved[..., :-1], clip[..., 1:])
+def test_a_convolution_over_frames_mixes_only_neighbours_at_the_same_position():
+    features = torch.randn(1, 5, 4, 2, requires_grad=True)
+    LoraConv(2, 3, (3, 1), rank=1)(features)[0, 2, 1].sum().backward()
+    assert features.grad[0].any(-1).nonzero().tolist() == [[1, 1], [2, 1], [3, 1]]
 
 
 def test_the_linear_baseline_finds_an_exact_filter_where_there_is_one():
@@ -72,18 +72,39 @@ def test_the_linear_baseline_finds_an_exact_filter_where_there_is_one():
 @pytest.mark.parametrize("given", [1, 2, 3])
 def test_given_frames_come_back_unchanged(given):
     model, start = VideoDiffusion([8, 8], given_frames=3, sampling_steps=2), torch.rand(2, given, 3, 8, 8)
-    clip = model.sample(start, torch.zeros(2, 0), torch.randn(2, 5, 3, 8, 8), guidance=1)
+    clip = model.sample(start, torch.zeros(2, 5, 0), torch.randn(2, 5, 3, 8, 8), guidance=1)
     assert torch.equal(clip[:, :given], start)
 
 
-def test_a_guided_rollout_is_longer_than_a_clip_and_differs_from_an_unguided_one():
+@pytest.fixture
+def steered():
     model = VideoDiffusion([8, 8], given_frames=3, action_size=2, sampling_steps=2)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
-    start, rollouts = torch.rand(1, 1, 3, 8, 8), []
-    for model.guidance in 1, 2.5:
-        torch.manual_seed(0)
-        rollouts.append(model.rollout(start, torch.ones(1, 2), frames=10, clip_frames=5))
-    assert rollouts[1].shape == (1, 10, 3, 8, 8)
-    assert torch.equal(rollouts[1][:, :1], start)
-    assert not torch.equal(*rollouts)
+    return model
+
+
+def roll_out(model, action):
+    torch.manual_seed(0)
+    return model.rollout(torch.rand(1, 1, 3, 8, 8), action, clip_frames=5)
+
+
+def test_a_guided_rollout_is_longer_than_a_clip_and_differs_from_an_unguided_one(steered):
+    unguided = roll_out(steered, torch.ones(1, 9, 2))
+    steered.guidance = 2.5
+    assert unguided.shape == (1, 9, 3, 8, 8)
+    assert not torch.equal(roll_out(steered, torch.ones(1, 9, 2)), unguided)
+
+
+def test_a_late_turn_changes_a_rollout_from_its_own_clip_on(steered):
+    straight, turning = torch.ones(2, 1, 8, 2)
+    turning[:, 6:] = -1
+    same = (roll_out(steered, straight) == roll_out(steered, turning)).flatten(2).all(2)
+    assert same[0].tolist() == [True] * 6 + [False] * 2
+
+
+def test_the_reward_is_one_where_samples_agree_and_falls_with_their_variance(steered):
+    steered.ensemble = 2
+    samples = iter(torch.tensor([[0.3, 0.0], [0.3, 0.5]]).view(2, 2, 1, 1, 1, 1))
+    steered.rollout = lambda *_: next(samples)
+    assert steered.reward(None, None, 5).tolist() == pytest.approx([1, math.exp(-0.5)])

@@ -5,7 +5,7 @@ from support.lab import Lab
 
 import unpause
 from unpause.config.load import load_config
-from unpause.recipes.video.model import VideoDiffusion
+from unpause.recipes.vista.model import VideoDiffusion
 from unpause.weights.starting import freeze, load_init
 
 SMALL = ["data.size=8", "data.batch_size=2", "data.val_clips=2", "data.test_clips=2", "model.widths=[8,8]"]
@@ -38,7 +38,7 @@ def test_the_embedding_for_clean_frames_starts_as_a_copy(stages):
 
 def test_the_last_stage_starts_as_the_one_before(stages):
     earlier = stages.folder / "video-conditioned"
-    inputs = torch.rand(2, 2, 3, 8, 8), torch.rand(2, 2), torch.randn(2, 6, 3, 8, 8), 1
+    inputs = torch.rand(2, 2, 3, 8, 8), torch.rand(2, 6, 2), torch.randn(2, 6, 3, 8, 8), 1
     expected = unpause.load_model(earlier, ema=True).sample(*inputs)
     assert torch.equal(at_step_zero("video-actions", earlier).sample(*inputs), expected)
 
@@ -73,10 +73,11 @@ def test_predict_continues_a_picture_as_the_action_asks(stages):
         stages.run("predict", name, "data.start=mine.png", "data.new_frames=9", *action, "-o", "new.pt")
         result = torch.load(stages.folder / "new.pt")
         assert result["frames"].shape == (1, 9, 3, 8, 8) and (stages.folder / result["file"][0]).exists()
+        assert 0 < result["reward"][0] <= 1 if action else "reward" not in result
         return result["frames"]
 
     continued("video")
-    left, right = (continued("video-actions", f"data.action=[{way},0]") for way in (-1, 1))
+    left, right = (continued("video-actions", f"data.action=[[0,1],[{way},0]]") for way in (-1, 1))
     assert not torch.equal(left, right)
 
 

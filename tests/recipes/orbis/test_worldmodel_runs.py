@@ -6,7 +6,7 @@ from PIL import Image
 from support.sweep import copy_as_killed_after
 
 import unpause
-from unpause.recipes.clips.camera import CameraClips
+from unpause.recipes.clips.scenes import Scenes
 
 SMALL = ["data.size=16", "data.batch_size=2", "data.val_clips=2", "data.test_clips=2", "model.width=16"]
 SHORT = ["trainer.val_check_interval=2", "trainer.log_every_n_steps=1", "checkpoint={every: 1, keep: 9}"]
@@ -24,8 +24,9 @@ def test_the_world_model_trains_on_a_frozen_tokenizer_and_resumes_without_its_ru
 
     lab.run(*WORLD, "model.tokenizer=tokenizer", "--run-dir", "world")
     scores = lab.metrics("world")[-1]
-    for score in "test/psnr", "test/next_frame_psnr":
-        assert scores[f"{score}_untrained"] == max(scores[f"{score}_{kind}"] for kind in ("copy_last", "blur", "shift"))
+    for score in "test/psnr", "test/next_frame_psnr", "test/rollout_psnr":
+        rivals = [scores[f"{score}_{kind}"] for kind in ("copy_last", "blur", "shift", "flow")]
+        assert scores[f"{score}_untrained"] == max(rivals)
     assert list(lab.folder.glob("world/media/test/rollout/*.mp4"))
 
     shutil.rmtree(lab.folder / "tokenizer")
@@ -66,6 +67,6 @@ def test_a_tokenizer_that_does_not_fit_is_refused(lab):
 def test_codebook_usage_on_two_ranks_is_that_of_all_samples(lab):
     lab.run(*TOKENIZER, "trainer.devices=2", "trainer.accelerator=cpu", "--run-dir", "two", ranks=2)
     model = unpause.load_model(lab.folder / "two")
-    clips = CameraClips("test", 2, frames=1, size=(16, 16))
+    clips = Scenes("test", 2, frames=1, size=(16, 16), turns=0.1)
     codes = model.network.quantize(model.network.encode(torch.cat([clips[0]["frames"], clips[1]["frames"]]))).codes
     assert lab.metrics("two")[-1]["test/codebook_usage"] == sum(len(branch.unique()) for branch in codes) / 64

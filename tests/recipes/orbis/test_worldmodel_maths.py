@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from unpause.recipes.worldmodel.autoencoder import Autoencoder
-from unpause.recipes.worldmodel.model import point_on_flow
-from unpause.recipes.worldmodel.quantizer import CodebookUsage, Quantizer, entropy_loss
-from unpause.recipes.worldmodel.tokenizer import gradient_ratio, hinge_loss
-from unpause.recipes.worldmodel.transformer import TYPICAL_CHANGE, FlowTransformer
+from unpause.recipes.orbis.autoencoder import Autoencoder
+from unpause.recipes.orbis.model import WorldModel, point_on_flow
+from unpause.recipes.orbis.quantizer import CodebookUsage, Quantizer, entropy_loss
+from unpause.recipes.orbis.tokenizer import gradient_ratio, hinge_loss
+from unpause.recipes.orbis.transformer import WorldTransformer
 
 
 @pytest.fixture(autouse=True)
@@ -60,18 +60,30 @@ def test_the_adversarial_weight_evens_out_two_gradients():
     assert gradient_ratio(6 * weight.sum(), 2 * weight.sum(), weight).item() == pytest.approx(3, abs=1e-3)
 
 
-def test_following_the_velocity_leads_back_to_the_data():
-    data, noise, time = torch.randn(3, 2, 2, 2), torch.randn(3, 2, 2, 2), torch.tensor([0, 0.3, 1])
-    point, velocity = point_on_flow(data, noise, time)
-    torch.testing.assert_close(point[2], noise[2])
-    torch.testing.assert_close(point + time.view(-1, 1, 1, 1) * velocity, data, atol=1e-4, rtol=0)
+def test_the_flow_runs_straight_from_the_data_to_the_noise():
+    data, noise = torch.randn(2, 3, 2, 2, 2)
+    expected = torch.stack([data[0], (data[1] + noise[1]) / 2, noise[2]])
+    torch.testing.assert_close(point_on_flow(data, noise, torch.tensor([0, 0.5, 1])), expected, atol=1e-4, rtol=0)
 
 
-@torch.no_grad()
-def test_the_untrained_flow_carries_noise_to_a_gaussian_about_the_last_frame():
-    network = FlowTransformer(channels=2, context=2, width=8, depth=0, heads=1)
-    context, noise = torch.randn(1, 2, 2, 3, 3), torch.randn(1, 2, 3, 3)
-    point = noise
-    for step in range(200):
-        point = point + network(point, context, torch.tensor([1 - step / 200])) / 200
-    torch.testing.assert_close(point, context[:, -1] + TYPICAL_CHANGE * noise, atol=0.02, rtol=0)
+def test_sampling_with_the_ideal_estimate_of_a_gaussian_returns_the_noise():
+    model, context = WorldModel("absent", sampling_steps=1000), torch.zeros(2, 3, 16, 2, 2)
+    model.network.forward = lambda noisy, _, time, __: (
+        noisy * ((1 - time) / (time**2 + (1 - time) ** 2)).view(2, 3, 1, 1, 1)
+    )
+    torch.manual_seed(1)
+    noise = torch.randn(2, 16, 2, 2)
+    torch.manual_seed(1)
+    torch.testing.assert_close(model.sample(context, torch.ones(2)), noise, rtol=0.02, atol=0)
+
+
+def test_a_frames_estimate_heeds_all_earlier_frames_and_the_rate_but_nothing_later():
+    network = WorldTransformer(channels=2, context=5, width=8, depth=1, heads=2)
+    for parameter in network.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    noisy, context = (torch.randn(1, 5, 2, 9, 9, requires_grad=True) for _ in range(2))
+    rate = torch.tensor([5.0], requires_grad=True)
+    network(noisy, context, torch.rand(1, 5), rate)[0, 3, :, 0, 0].sum().backward()
+    for latents in noisy, context:
+        assert latents.grad[0].flatten(1).any(1).tolist() == [True, True, True, True, False]
+    assert rate.grad.any() and context.grad[0, 3, :, 8, 8].any()

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unpause import Refused
-from unpause.recipes.worldmodel.quantizer import Quantized, Quantizer
+from unpause.recipes.orbis.quantizer import Quantized, Quantizer
 
 
 class Residual(nn.Sequential):
