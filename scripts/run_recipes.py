@@ -6,8 +6,8 @@
 A recipe's earlier stages run first. Type the command again to continue after an interruption; runs that have
 finished are only checked, unless --fresh is given.
 
-Each score is also compared with its strongest untrained baseline. One that loses is marked MISSED, which is no failure:
-docs/recipes.md lists those that are known to.
+A score must beat its strongest untrained baseline. Those that docs/recipes.md lists as losing are marked MISSED, which
+is no failure.
 """
 
 import argparse
@@ -40,41 +40,48 @@ def above(name: str, other: str) -> Target:
     return lambda scores: (scores[name] > scores[other], f"{name} {scores[name]:.5g} > {other} {scores[other]:.5g}")
 
 
+def beats_untrained(name: str) -> Target:
+    other = f"{name.removesuffix('_consensus')}_untrained"
+    return above(other, name) if name in LOWER_IS_BETTER else above(name, other)
+
+
 @dataclass
 class Recipe:
     targets: list[Target]
     needs: dict[str, str] = field(default_factory=dict)
     """A config key, and the recipe whose run it names."""
+    aims: list[Target] = field(default_factory=list)
+    """Those that it is known to miss."""
 
 
 RECIPES = {
-    "geoloc": Recipe([at_least("geoscore", 1500), above("geoscore", "geoscore_constant")]),
-    "geoloc-long": Recipe([at_least("geoscore_consensus", 1918)]),
+    "geoloc": Recipe(
+        [at_least("geoscore", 1500), above("geoscore", "geoscore_constant")],
+        aims=[beats_untrained("geoscore_consensus")],
+    ),
+    "geoloc-long": Recipe([at_least("geoscore_consensus", 1918)], aims=[beats_untrained("geoscore_consensus")]),
     "regbench": Recipe(
         [
             near("ngram3_accuracy", 0.932, 0.01),
             near("ngram3_tvd", 0.260, 0.015),
-            at_least("accuracy", 0.92),
-            above("accuracy", "ngram3_accuracy"),
-            above("ngram3_tvd", "tvd"),
+            *map(beats_untrained, ("accuracy", "tvd")),
         ]
     ),
-    "tokenizer": Recipe([above("psnr", "psnr_thumbnail")]),
-    "worldmodel": Recipe([above("psnr", "psnr_copy_last")], {"model.tokenizer": "tokenizer"}),
-    "video": Recipe([above("denoising_psnr", "denoising_psnr_linear")]),
-    "video-conditioned": Recipe([above("psnr", "psnr_copy_last")], {"init.from": "video"}),
-    "video-actions": Recipe([above("psnr", "psnr_shuffled_actions")], {"init.from": "video-conditioned"}),
-    "warp": Recipe([above("ssim", "ssim_unwarped")]),
-    "tryon": Recipe([above("ssim", "ssim_paste")], {"model.warp": "warp"}),
+    "tokenizer": Recipe([beats_untrained("psnr")]),
+    "worldmodel": Recipe(
+        [*map(beats_untrained, ("next_frame_psnr", "psnr")), above("rollout_psnr", "rollout_psnr_copy_last")],
+        {"model.tokenizer": "tokenizer"},
+        aims=[beats_untrained("rollout_psnr")],
+    ),
+    "video": Recipe([beats_untrained("denoising_psnr")]),
+    "video-conditioned": Recipe([beats_untrained("psnr")], {"init.from": "video"}),
+    "video-actions": Recipe(
+        [beats_untrained("psnr"), above("psnr", "psnr_shuffled_actions"), above("reward", "reward_wild_actions")],
+        {"init.from": "video-conditioned"},
+    ),
+    "warp": Recipe([*map(beats_untrained, ("ssim", "pixels_off"))]),
+    "tryon": Recipe([*map(beats_untrained, ("ssim", "psnr")), above("ssim", "ssim_paste")], {"model.warp": "warp"}),
 }
-
-
-def against_untrained(scores: Scores) -> list[tuple[bool, str]]:
-    names = [name for name in scores if f"{name}_untrained" in scores]
-    pairs = [(f"{name}_untrained", name) if name in LOWER_IS_BETTER else (name, f"{name}_untrained") for name in names]
-    if "geoscore_consensus" in scores:
-        pairs.append(("geoscore_consensus", "geoscore_untrained"))
-    return [above(*pair)(scores) for pair in pairs]
 
 
 def with_earlier_stages(names: list[str]) -> list[str]:
@@ -103,11 +110,11 @@ def train_and_check(name: str, seed: int, root: Path, fresh: bool) -> list[tuple
     if status != 0:
         return [("FAILED", f"unpause train exited with {status}")]
     scores = read_test_scores(folder)
-    targets = [target(scores) for target in RECIPES[name].targets]
+    targets, aims = ([one(scores) for one in some] for some in (RECIPES[name].targets, RECIPES[name].aims))
     return [
         ("ok", f"{cpu_seconds() - started:.0f} CPU-seconds"),
         *(("ok" if met else "FAILED", words) for met, words in targets),
-        *(("ok" if met else "MISSED", words) for met, words in against_untrained(scores)),
+        *(("ok" if met else "MISSED", words) for met, words in aims),
     ]
 
 

@@ -78,7 +78,8 @@ def film(photo: Image.Image, path: np.ndarray, size: Size, random: np.random.Gen
 
 def shoot(photo: Image.Image, boxes: np.ndarray, size: Size) -> Tensor:
     """A frame for each view: left, top, right, bottom."""
-    return to_floats(np.stack([photo.resize(size[::-1], Image.Resampling.BICUBIC, tuple(box)) for box in boxes]))
+    views = (photo.resize(size[::-1], Image.Resampling.BICUBIC, tuple(box)) for box in boxes)
+    return to_floats(np.stack(list(map(np.asarray, views))))
 
 
 def recolour(clip: Tensor, random: np.random.Generator) -> Tensor:

@@ -19,11 +19,11 @@ data:
   batch_size: 8
   val_clips: 64
 trainer:
-  max_steps: 6000
-  val_check_interval: 3000
+  max_steps: 4400
+  val_check_interval: 2200
   check_val_every_n_epoch: null
   num_sanity_val_steps: 0
   gradient_clip_val: 1
 stages: [fit, test]
 ema: {decay: 0.99, source: network, evaluate: ema}
-media: {every: 3000, test_batches: 1, fps: 5}
+media: {every: 2200, test_batches: 1, fps: 5}

@@ -63,7 +63,7 @@ class VideoUNet(nn.Module):
         self.embed_given = embedder(FEATURES) if takes_given else None
         self.embed_age = embedder(FEATURES)
         self.embed_first = embedder(3 * 4**2)
-        self.embed_action = embedder(2 * action_size * ACTION_FEATURES) if action_size else None
+        self.embed_action = embedder(3 * action_size * ACTION_FEATURES) if action_size else None
 
         self.enter = FrameConv(9, widths[0], 4, stride=2, padding=1)
         self.first, self.last = (SpatialBlock(widths[0], EMBEDDING, rank) for _ in range(2))
@@ -79,7 +79,7 @@ class VideoUNet(nn.Module):
         check_size(noisy, self.stride)
         clean = first_frames(condition.given, noisy.shape[1])
         embedding = embed_frames(self, sigma, condition.given, ages(condition.given, noisy.shape[1]))
-        steering = embedding, self._context(condition.first), self._action(condition.action, clean)
+        steering = embedding, self._context(condition.first), self._action(condition.action, condition.given)
 
         # Clean frames keep their size at every level. The others fade, so that pure noise distracts no layer.
         in_scale = edm.scalings(sigma)[2] / (1 + sigma / FADING_SIGMA)
@@ -101,13 +101,19 @@ class VideoUNet(nn.Module):
         thumbnail = F.interpolate(first, (4 * CONTEXT_SIDE,) * 2, mode="area")
         return self.embed_first(F.pixel_unshuffle(thumbnail, 4).flatten(2).mT)
 
-    def _action(self, marked: Tensor, clean: Tensor) -> Tensor | None:
-        """Each new frame's action, and their sum up to it, which is the trajectory if they are velocities."""
+    def _action(self, marked: Tensor, given: Tensor) -> Tensor | None:
+        """For each new frame its action, their sum up to it, and how far that is from holding the newest clean frame's.
+
+        If actions are velocities, these are the speed, the trajectory and the turn.
+        """
         if self.embed_action is None:
             return None
-        action, known = (marked * ~clean[..., None]).tensor_split([-1], dim=-1)
-        numbers = torch.cat([action, action.cumsum(1)], dim=-1)
-        return known * self.embed_action(sinusoids(numbers, ACTION_FEATURES, fastest=2).flatten(2))
+        action, known = marked.tensor_split([-1], dim=-1)
+        # A single frame shows no motion that the model could have continued.
+        course = action[torch.arange(len(given), device=given.device), given - 1] * (given[:, None] > 1)
+        is_new = ~first_frames(given, action.shape[1])[..., None]
+        numbers = [action * is_new, (action * is_new).cumsum(1), ((action - course[:, None]) * is_new).cumsum(1)]
+        return known * self.embed_action(sinusoids(torch.cat(numbers, dim=-1), ACTION_FEATURES, fastest=1).flatten(2))
 
 
 def check_size(clip: Tensor, stride: int) -> None:

@@ -8,8 +8,9 @@ model:
   lora_rank: 16
   action_size: 2
   condition_dropout: 0.05
-  noise_mean: 2.5
-  learning_rate: 3e-3
+  noise_mean: 3.5
+  sampling_steps: 4
+  learning_rate: 7e-3
 data:
   _target_: unpause.recipes.clips.videos.VideoData
   folder: null # your videos or frames

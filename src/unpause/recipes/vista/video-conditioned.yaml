@@ -6,7 +6,8 @@ model:
   dynamics_weight: 1
   structure_weight: 0.1
   condition_dropout: 0.05
-  noise_mean: 2.5
+  noise_mean: 3
+  sampling_steps: 4
   learning_rate: 2e-3
   spatial_rate: 0.8
 data:
@@ -17,14 +18,14 @@ data:
   batch_size: 4
   val_clips: 64
 trainer:
-  max_steps: 8000
-  val_check_interval: 4000
+  max_steps: 5600
+  val_check_interval: 2800
   check_val_every_n_epoch: null
   num_sanity_val_steps: 0
   gradient_clip_val: 0.3
 stages: [fit, test]
 ema: {decay: 0.99, evaluate: ema}
-media: {every: 4000, test_batches: 1, fps: 5}
+media: {every: 2800, test_batches: 1, fps: 5}
 init:
   from: null
   hint: |-

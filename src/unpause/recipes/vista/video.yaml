@@ -3,6 +3,7 @@ model:
   _target_: unpause.recipes.vista.model.VideoDiffusion
   widths: [24, 64]
   condition_dropout: 0.05
+  sampling_steps: 4
   learning_rate: 2.5e-3
 data:
   _target_: unpause.recipes.clips.videos.VideoData
@@ -12,11 +13,11 @@ data:
   batch_size: 4
   val_clips: 64
 trainer:
-  max_steps: 2000
-  val_check_interval: 1000
+  max_steps: 3000
+  val_check_interval: 1500
   check_val_every_n_epoch: null
   num_sanity_val_steps: 0
   gradient_clip_val: 0.3
 stages: [fit, test]
 ema: {decay: 0.99, evaluate: ema}
-media: {every: 1000, test_batches: 1, fps: 5}
+media: {every: 1500, test_batches: 1, fps: 5}
