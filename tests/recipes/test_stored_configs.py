@@ -5,6 +5,8 @@ import torch
 
 import unpause
 from unpause.recipes.clips.data import ClipData
+from unpause.recipes.clips.quality import psnr
+from unpause.recipes.video.model import VideoDiffusion
 from unpause.recipes.video.unet import move
 
 
@@ -29,6 +31,13 @@ def test_the_world_model_and_its_tokenizer(tmp_path):
 def test_the_video_model(tmp_path):
     settings = {"given_frames": 3, "moved_weight": 4, "lora_rank": 2, "action_size": 2, "sampling_steps": 2}
     train(tmp_path, "video.model.VideoDiffusion", widths=[8, 8], **settings)
+
+
+def test_the_video_model_with_actions_is_scored_from_one_frame():
+    model = VideoDiffusion([8, 8], given_frames=3, action_size=2, sampling_steps=1)
+    frames = torch.rand(2, 5, 3, 8, 8)
+    scores = model.scores({"frames": frames, "action": torch.ones(2, 2)})
+    assert torch.equal(scores["psnr_copy_last"], psnr(frames[:, :1], frames[:, 1:]))
 
 
 def test_a_clip_has_one_action_and_no_rate():

@@ -90,17 +90,24 @@ def roll_out(model, action):
 
 
 def test_a_guided_rollout_is_longer_than_a_clip_and_differs_from_an_unguided_one(steered):
-    unguided = roll_out(steered, torch.ones(1, 9, 2))
+    unguided = roll_out(steered, torch.ones(1, 10, 2))
     steered.guidance = 2.5
     assert unguided.shape == (1, 9, 3, 8, 8)
-    assert not torch.equal(roll_out(steered, torch.ones(1, 9, 2)), unguided)
+    assert not torch.equal(roll_out(steered, torch.ones(1, 10, 2)), unguided)
 
 
 def test_a_late_turn_changes_a_rollout_from_its_own_clip_on(steered):
-    straight, turning = torch.ones(2, 1, 8, 2)
-    turning[:, 6:] = -1
+    straight, turning = torch.ones(2, 1, 9, 2)
+    turning[:, 7:] = -1
     same = (roll_out(steered, straight) == roll_out(steered, turning)).flatten(2).all(2)
     assert same[0].tolist() == [True] * 6 + [False] * 2
+
+
+def test_each_clip_of_a_rollout_gets_the_actions_of_its_own_frames(steered):
+    asked = []
+    steered.sample = lambda start, action, noise, guidance: asked.append(action.flatten().tolist()) or noise
+    steered.rollout(torch.rand(1, 3, 3, 8, 8), torch.arange(5).view(1, 5, 1), clip_frames=5)
+    assert asked == [[0, 0, 0, 1, 2], [0, 1, 2, 3, 4]]
 
 
 def test_the_reward_is_one_where_samples_agree_and_falls_with_their_variance(steered):

@@ -73,8 +73,8 @@ def pan(pictures: Tensor, path: Tensor) -> Tensor:
     return torch.stack([F.grid_sample(pictures, at, "bicubic", "border", True) for at in places.unbind(1)], dim=1)
 
 
-def find_velocity(pictures: Tensor, following: Tensor, power: float = 0.5) -> Tensor:
-    """The camera's move that leads to `following`, (batch, 1, ...). The search goes from coarse to fine.
+def find_velocity(pictures: Tensor, following: Tensor, power: float = 0.5, near: Tensor | float = 0) -> Tensor:
+    """The camera's move that leads to `following`, (batch, 1, ...). The search goes from coarse to fine, around `near`.
 
     With errors to a low `power`, the few pixels that move on their own count for little.
     """
@@ -83,7 +83,7 @@ def find_velocity(pictures: Tensor, following: Tensor, power: float = 0.5) -> Te
         difference = pan(pictures, velocity[:, None]) - following
         return difference[..., 1:-1, 1:-1].abs().pow(power).flatten(1).mean(1)
 
-    best, step, reach = pictures.new_zeros(len(pictures), 2), max(pictures.shape[-2:]) / 32, 3
+    best, step, reach = pictures.new_zeros(len(pictures), 2) + near, max(pictures.shape[-2:]) / 32, 3
     while step >= FINEST_STEP:
         moves = square_of_moves(step, reach, pictures.device)
         best = best + moves[torch.stack([error(best + move) for move in moves]).argmin(0)]
@@ -101,20 +101,32 @@ def square_of_moves(step: float, reach: int, device: torch.device) -> Tensor:
 def find_flow(before: Tensor, after: Tensor) -> Tensor:
     """(batch, height, width, 2): how far each pixel of `after` has come, by matching its surroundings."""
     moves = square_of_moves(FASTEST * max(after.shape[-2:]) / FLOW_STEPS, FLOW_STEPS, after.device)
-    errors = [(pan(before, -move.expand(len(before), 1, 2))[:, 0] - after).square().mean(1).sqrt() for move in moves]
-    return moves[blur(torch.stack(errors), FLOW_WINDOW).argmin(0)]
+    least, best = torch.full_like(after[:, 0], torch.inf), torch.zeros_like(after[:, 0], dtype=torch.long)
+    for number, move in enumerate(moves):
+        moved = pan(before, -move.expand(len(before), 1, 2))[:, 0]
+        error = blur((moved - after).square().mean(1).sqrt(), FLOW_WINDOW)
+        least, best = torch.minimum(error, least), best.masked_fill(error < least, number)
+    return moves[best]
 
 
 def carry(pictures: Tensor, motion: Tensor, path: Tensor, behind: Tensor) -> Tensor:
     """Moves each pixel on by its own motion, while the camera follows its path. What moves covers what does not."""
     grid, (height, width) = pixel_grid(pictures), pictures.shape[-2:]
-    priority = (motion.norm(dim=-1) * 64 / max(height, width)).clamp(max=3).exp().flatten(1)[:, None]
-    values = torch.cat([pictures.flatten(2) * priority, priority], dim=1)
-    frames = []
+    priority = (motion.norm(dim=-1) * 64 / max(height, width)).clamp(max=3).exp()[:, None]
+    values, frames = torch.cat([pictures * priority, priority], dim=1), []
     for age, (moved, rest) in enumerate(zip(path.unbind(1), behind.unbind(1), strict=True), start=1):
-        x, y = (grid + age * motion - moved[:, None, None]).flatten(1, 2).mT.unbind(1)
-        across = (1 - (x[..., None] - grid[0, :, 0]).abs()).clamp(min=0)
-        down = (1 - (y[..., None] - grid[:, 0, 1]).abs()).clamp(min=0)
-        colours, weights = ((values[..., None] * down[:, None]).mT @ across[:, None]).split([3, 1], dim=1)
+        colours, weights = splat(values, grid + age * motion - moved[:, None, None]).split([3, 1], dim=1)
         frames.append((colours + 0.01 * rest) / (weights + 0.01))
     return torch.stack(frames, dim=1)
+
+
+def splat(values: Tensor, places: Tensor) -> Tensor:
+    """Shares each pixel's values among the four pixels around its place. What lands outside is lost."""
+    sums, (height, width) = torch.zeros_like(values).flatten(2), values.shape[-2:]
+    for corner in (0, 0), (0, 1), (1, 0), (1, 1):
+        pixel = places.floor() + places.new_tensor(corner)
+        nearest = pixel.clamp(min=0).minimum(places.new_tensor([width - 1, height - 1]))
+        share = (1 - (places - pixel).abs()).prod(-1) * (nearest == pixel).all(-1)
+        targets = (nearest[..., 1] * width + nearest[..., 0]).long().flatten(1)[:, None].expand_as(sums)
+        sums.scatter_add_(2, targets, (values * share[:, None]).flatten(2))
+    return sums.unflatten(2, (height, width))

@@ -12,12 +12,12 @@ from unpause.callbacks import save_image, save_video
 SHOWN_HEIGHT = 64
 
 
-def write_clip(model: pl.LightningModule, name: str, clip: Tensor) -> Path:
+def write_clip(model: pl.LightningModule, name: str, clip: Tensor, fps: int = 5) -> Path:
     """A video under media/predict/, or a picture if the clip has one frame. Small frames are enlarged."""
     folder, zoom = Path(model.trainer.default_root_dir, "media", "predict"), max(1, 256 // clip.shape[-2])
     if len(clip) == 1:
         return save_image(clip.float(), folder / f"{name}.png", zoom=zoom)
-    return save_video(clip.float(), folder / f"{name}.mp4", fps=5, zoom=zoom)
+    return save_video(clip.float(), folder / f"{name}.mp4", fps=fps, zoom=zoom)
 
 
 def film_strips(*versions: Tensor) -> Tensor:

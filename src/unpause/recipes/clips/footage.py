@@ -88,7 +88,7 @@ def read_actions(video: Path, frames: int, stride: int, size: int) -> np.ndarray
 def split_videos(videos: list[Video], length: int, wanted: int) -> dict[str, list[tuple[Video, int]]]:
     """Holds out whole videos. Of one or two, it holds out the end of each, so no frame is in two splits.
 
-    Each comes with the length of its clips. Held-out ones have `wanted` frames, if all videos are long enough.
+    Each comes with the length of its clips. Held-out ones have `wanted` frames, if the videos are long enough.
     """
     parts = 1 if len(videos) >= 3 else 3
     needed = parts * length
@@ -97,10 +97,11 @@ def split_videos(videos: list[Video], length: int, wanted: int) -> dict[str, lis
             f"A video needs {needed} frames here, and these have fewer: {', '.join(short)}. "
             "Remove them, or lower data.frames or data.stride."
         )
-    held = min(wanted, *(len(video.frames) // parts for video in videos))
     if parts == 1:
         splits = hold_out(videos)
+        held = min(wanted, *(len(video.frames) for video in (*splits["val"], *splits["test"])))
     else:
+        held = min(wanted, *(len(video.frames) // parts for video in videos))
         ends = [(video, max(held, len(video.frames) // 10)) for video in videos]
         splits = {
             "train": [video.cut(0, -2 * end) for video, end in ends],

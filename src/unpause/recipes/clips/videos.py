@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytorch_lightning as pl
-import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from unpause import Refused
 from unpause.recipes.clips.files import FrameReader, as_size
 from unpause.recipes.clips.footage import Video, VideoClips, read_videos, split_videos
 from unpause.recipes.clips.scenes import RATE, Scenes
-from unpause.recipes.clips.starts import Action, check_request, example_action, read_start
+from unpause.recipes.clips.starts import Action, example_action, read_start, requested_actions
 
 
 class VideoData(pl.LightningDataModule):
@@ -26,7 +25,8 @@ class VideoData(pl.LightningDataModule):
         val_clips, test_clips: The most held-out clips to score.
         start, new_frames: `predict` continues this picture, video or folder of frames by so many frames.
         action: For `predict`, a row of numbers for each new frame. The last row holds to the end.
-        held_out_frames: Held-out clips have this many in place of `frames`, or as many as your shortest video allows.
+        past_action: The row of the start's last frame. Without it, zeros: the camera stood still.
+        held_out_frames: Held-out clips have this many in place of `frames`, or as many as the held-out videos allow.
         rate: How many frames a second your videos have, after `stride`.
         turns: The chance, at each frame of a built-in clip, that the camera takes a new course.
     """
@@ -46,6 +46,7 @@ class VideoData(pl.LightningDataModule):
         start: str | None = None,
         new_frames: int = 16,
         action: Action | None = None,
+        past_action: Sequence[float] | None = None,
         held_out_frames: int | None = None,
         rate: float = RATE,
         turns: float = 0.1,
@@ -63,7 +64,7 @@ class VideoData(pl.LightningDataModule):
                 f"The built-in clips have a stride of 1, a rate of {RATE} and actions of 2 numbers. "
                 "Add data.folder=FOLDER."
             )
-        self.actions = check_request(new_frames, action, action_size)
+        self.action, self.actions = action, requested_actions(new_frames, action, past_action, action_size)
         self.start, self.new_frames, self.rate, self.turns = start, new_frames, rate, turns
         self.size, self.batch_size, self.num_workers = as_size(size), batch_size, num_workers
         self.folder, self.stride, self.action_size, self.limit_gb = folder, stride, action_size, limit_gb
@@ -103,12 +104,11 @@ class VideoData(pl.LightningDataModule):
             raise Refused(
                 "There is nothing to continue. Add data.start=PATH: a picture, a video or a folder of frames."
             )
-        if self.action_size and not self.actions:
+        if self.action_size and self.action is None:
             raise Refused(f"This model follows an action. Add one, such as {example_action(self.action_size)}.")
         frames = read_start(Path(str(self.start)).expanduser(), FrameReader(self.size, self.limit_gb, self.stride))
-        rows = self.actions or [[]]
-        actions = torch.tensor(rows + rows[-1:] * (self.new_frames - len(rows)), dtype=torch.float32)
-        request = {"frames": frames, "action": actions, "rate": float(self.rate), "clip_frames": self.lengths["train"]}
+        request = {"frames": frames, "action": self.actions, "rate": float(self.rate)}
+        request |= {"new_frames": self.new_frames, "clip_frames": self.lengths["train"]}
         return DataLoader([request])  # type: ignore[arg-type]
 
     def _held_out(self, split: str) -> DataLoader:

@@ -140,7 +140,8 @@ class WorldModel(LaterStage):
         given = batch["frames"][:, -self.context :]
         if given.shape[1] < self.context:
             raise Refused(f"This model needs {self.context} frames (model.context). data.start gives {given.shape[1]}.")
-        return write_continuation(self, given, self.rollout(given, batch["action"].shape[1], rate_of(batch)))
+        new = self.rollout(given, int(batch["new_frames"]), rate_of(batch))
+        return write_continuation(self, given, new, float(batch["rate"]))
 
     def log_images(self, batch: dict[str, Tensor], **_: Any) -> dict[str, Tensor]:
         """The true clip above the rollout, whose first frames are the given ones."""

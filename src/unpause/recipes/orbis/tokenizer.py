@@ -52,6 +52,8 @@ class Tokenizer(Scored):
         super().__init__()
         if patch < 2 or patch % 2:
             raise Refused(f"model.patch is {patch}. It must be even, such as 4, 8 or 16.")
+        if len(betas) != 2:
+            raise Refused(f"model.betas is {list(betas)}. Adam takes two numbers, as in 'model.betas=[0.9,0.95]'.")
         self.save_hyperparameters()
         self.automatic_optimization = False
         self.continuous_share, self.entropy_weight = continuous_share, entropy_weight

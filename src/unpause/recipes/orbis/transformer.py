@@ -74,7 +74,7 @@ class WorldTransformer(nn.Module):
 
     def __init__(self, channels: int, context: int, width: int, depth: int, heads: int) -> None:
         super().__init__()
-        if width % 4 or width % heads:
+        if heads < 1 or width % 4 or width % heads:
             raise Refused(f"model.width ({width}) must be a multiple of 4 and of model.heads ({heads}).")
         self.width, self.heads = width, heads
         self.embed = nn.Conv2d(3 * channels, width, 3, padding=1)

@@ -7,7 +7,7 @@ model:
 data:
   _target_: unpause.recipes.tryon.data.TryOnData
   folder: null # your pairs
-  loose: true # the figures' garments hang from the shoulders, so the pose map does not show the warp
+  loose: true # the figures' garments hang from the shoulders, and do not follow the pose map
   size: [48, 40]
   frames: 3
   batch_size: 4

@@ -1,9 +1,11 @@
 """Video diffusion with a velocity field in its U-Net, and one action for a whole clip."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from unpause import Refused
 from unpause.recipes.video.unet import VideoUNet
 from unpause.recipes.vista import model
 from unpause.recipes.vista.unet import Condition
@@ -14,9 +16,36 @@ class VideoDiffusion(model.VideoDiffusion):
 
     network_class, scale = VideoUNet, 4
 
-    def __init__(self, moved_weight: float = 0, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(
+        self,
+        widths: Sequence[int] = (24, 48),
+        given_frames: int = 0,
+        dynamics_weight: float = 0,
+        structure_weight: float = 0,
+        moved_weight: float = 0,
+        lora_rank: int = 0,
+        action_size: int = 0,
+        condition_dropout: float = 0.15,
+        guidance: float = 1,
+        sampling_steps: int = 8,
+        learning_rate: float = 3e-3,
+        spatial_rate: float = 1,
+    ) -> None:
+        losses, rates = (dynamics_weight, structure_weight), (learning_rate, spatial_rate)
+        super().__init__(
+            widths, given_frames, *losses, lora_rank, action_size, condition_dropout, guidance, sampling_steps, *rates
+        )
         self.moved_weight = moved_weight
+        if action_size:  # a second frame would give the steady motion away
+            self.seen = 1
+
+    def rewards(self, clips: Tensor, action: Tensor) -> dict[str, Tensor]:
+        return {}  # their random numbers would change the scores of the next batches
+
+    def predict_step(self, batch: dict[str, Tensor], index: int) -> dict[str, Any]:
+        if (batch["action"][:, 1:] != batch["action"][:, -1:]).any():
+            raise Refused("This run's model follows one action throughout. Give data.action a single row.")
+        return super().predict_step(batch, index)
 
     def forward(self, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
         return self.network(noisy, sigma, condition).clip

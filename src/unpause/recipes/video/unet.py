@@ -80,7 +80,7 @@ class VideoUNet(nn.Module):
         newest, change = newest_clean_frame(noisy, condition)
         age = ages(condition.given, noisy.shape[1])
         embedding = embed_frames(self, sigma, condition.given, age)
-        action = None if self.embed_action is None else self.embed_action(condition.action[:, -1:])
+        action = None if self.embed_action is None else self.embed_action(condition.action[:, -1:].contiguous())
         steering = embedding, action
 
         features = self.enter(as_features((noisy - newest) * in_scale, newest / 2, change))

@@ -9,8 +9,10 @@ from unpause.recipes.clips.baselines import find_velocity, pan
 
 def aligned(first: Tensor, noisy: Tensor) -> Tensor:
     """The first frame, panned to fit each noisy frame."""
-    path = torch.stack([find_velocity(first, frame, power=2) for frame in noisy.split(1, dim=1)], dim=1)
-    return pan(first, path)
+    path = [first.new_zeros(len(first), 2)]
+    for frame in noisy[:, 1:].split(1, dim=1):
+        path.append(find_velocity(first, frame, power=2, near=path[-1]))
+    return pan(first, torch.stack(path, dim=1))
 
 
 def best_linear_filter(noisy: Tensor, hint: Tensor, truth: Tensor) -> Tensor:

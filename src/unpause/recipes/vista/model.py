@@ -75,7 +75,7 @@ class VideoDiffusion(Scored):
         self.dynamics_weight, self.structure_weight, self.noise_mean = dynamics_weight, structure_weight, noise_mean
         self.guidance, self.sampling_steps, self.ensemble = guidance, sampling_steps, ensemble
         self.learning_rate, self.spatial_rate = learning_rate, spatial_rate
-        self.seen = max(1, given_frames)
+        self.seen = max(1, given_frames)  # how many frames a scored sample is shown
         self.network = self.network_class(list(widths), given_frames > 0, lora_rank, action_size)
 
     def configure_optimizers(self) -> Any:
@@ -148,14 +148,18 @@ class VideoDiffusion(Scored):
         return edm.sample(denoiser, noise, start, edm.noise_levels(self.sampling_steps)) / self.scale
 
     def rollout(self, start: Tensor, action: Tensor, clip_frames: int) -> Tensor:
-        """A new frame for each row of `action`. The last frames of each clip are the first of the next."""
-        if clip_frames <= self.seen:
-            raise Refused(f"data.frames must be above {self.seen} (model.given_frames), to leave a frame to predict.")
+        """The new frames. `action` has a row for the last frame of `start`, and then one for each of them.
+
+        The last frames of each clip are the first of the next.
+        """
+        overlap = max(1, self.given_frames)
+        if clip_frames <= overlap:
+            raise Refused(f"data.frames must be above {overlap} (model.given_frames), to leave a frame to predict.")
         guidance = edm.guidance_triangle(clip_frames, self.guidance).to(self.device).view(-1, 1, 1, 1)
-        video, count = start, action.shape[1]
+        video, count = start, action.shape[1] - 1
         while (done := video.shape[1] - start.shape[1]) < count:
-            seed = video[:, -self.seen :]
-            rows = (torch.arange(clip_frames, device=self.device) + done - seed.shape[1]).clamp(0, count - 1)
+            seed = video[:, -overlap:]
+            rows = (torch.arange(clip_frames, device=self.device) + done + 1 - seed.shape[1]).clamp(0, count)
             noise = torch.randn(len(seed), clip_frames, *seed.shape[2:], device=self.device)
             clip = self.sample(seed, action[:, rows], noise, guidance)
             video = torch.cat([video, clip[:, seed.shape[1] :].clamp(-1, 1)], dim=1)
@@ -178,7 +182,8 @@ class VideoDiffusion(Scored):
             # Nothing tells which way the clip will move, so even a perfect sample would be far from the true one.
             guesses = self._denoised(clips, noise, action)
         if self.action_size:
-            guesses["psnr_shuffled_actions"] = self.sample(start, action.roll(1, 0), noise, self.guidance)
+            shuffled = self._from_now_on(action.roll(1, 0), action)
+            guesses["psnr_shuffled_actions"] = self.sample(start, shuffled, noise, self.guidance)
         return {name: psnr(guess[:, self.seen :], clips[:, self.seen :]) for name, guess in guesses.items()}
 
     def _denoised(self, clips: Tensor, noise: Tensor, action: Tensor) -> dict[str, Tensor]:
@@ -200,31 +205,37 @@ class VideoDiffusion(Scored):
         )
 
     def baseline_scores(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        (start, future), action = batch["frames"].tensor_split([self.seen], dim=1), actions_of(batch)[:, self.seen :]
         guesses = self.extrapolation(batch | {"action": actions_of(batch)}) if self.extrapolation else {}
-        scores = {f"psnr_{name}": psnr(guess, future) for name, guess in guesses.items()}
-        for name, factor in {"reward": 1, "reward_wild_actions": WILD}.items() if self.action_size else ():
-            scores[name] = self.reward(start, factor * action, batch["frames"].shape[1])
-        return scores
+        scores = {f"psnr_{name}": psnr(guess, batch["frames"][:, self.seen :]) for name, guess in guesses.items()}
+        return scores | (self.rewards(batch["frames"], actions_of(batch)) if self.action_size else {})
+
+    def rewards(self, clips: Tensor, action: Tensor) -> dict[str, Tensor]:
+        choices = {"reward": action, "reward_wild_actions": self._from_now_on(WILD * action, action)}
+        start, length = clips[:, : self.seen], clips.shape[1]
+        return {name: self.reward(start, each[:, self.seen - 1 :], length) for name, each in choices.items()}
 
     def predict_step(self, batch: dict[str, Tensor], index: int) -> dict[str, Any]:
         request = batch["frames"][:, -self.seen :], batch["action"], int(batch["clip_frames"])
-        result = write_continuation(self, request[0], self.rollout(*request))
+        result = write_continuation(self, request[0], self.rollout(*request), float(batch["rate"]))
         return result | ({"reward": self.reward(*request).tolist()} if self.action_size else {})
 
     def log_images(self, batch: dict[str, Tensor], rollout_frames: int = 18, **_: Any) -> dict[str, Tensor]:
         """Rows: the true clip, a sample, and with actions a sample for the opposite ones. A rollout holds the last."""
         clips, action = self._frames(batch)[:4], actions_of(batch)[:4]
         start, noise = clips[:, : self.seen], torch.randn_like(clips)
-        actions = [action, -action] if self.action_size else [action]
+        actions = [action, self._from_now_on(-action, action)] if self.action_size else [action]
         samples = [self.sample(start, each, noise, self.guidance) for each in actions]
-        held = action[:, -1:].expand(-1, max(1, rollout_frames - self.seen), -1)
-        rollout = torch.cat([start, self.rollout(start, held, clips.shape[1])], dim=1)
+        rows = torch.arange(self.seen - 1, max(self.seen, rollout_frames)).clamp(max=clips.shape[1] - 1)
+        rollout = torch.cat([start, self.rollout(start, action[:, rows], clips.shape[1])], dim=1)
         return {"frames": film_strips(clips, *samples), "rollout": videos(rollout)}
 
+    def _from_now_on(self, other: Tensor, action: Tensor) -> Tensor:
+        """The frames that the model is shown keep the actions that they were filmed with."""
+        return torch.cat([action[:, : self.seen], other[:, self.seen :]], dim=1)
+
     def _frames(self, batch: dict[str, Tensor]) -> Tensor:
-        if batch["frames"].shape[1] <= self.seen:
-            raise Refused(f"data.frames must be above {self.seen} (model.given_frames), to leave a frame to predict.")
+        if batch["frames"].shape[1] <= (given := max(1, self.given_frames)):
+            raise Refused(f"data.frames must be above {given} (model.given_frames), to leave a frame to predict.")
         return batch["frames"]
 
 

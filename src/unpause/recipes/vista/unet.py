@@ -111,7 +111,7 @@ class VideoUNet(nn.Module):
         action, known = marked.tensor_split([-1], dim=-1)
         # A single frame shows no motion that the model could have continued.
         course = action[torch.arange(len(given), device=given.device), given - 1] * (given[:, None] > 1)
-        is_new = ~first_frames(given, action.shape[1])[..., None]
+        is_new = ~first_frames(given.clamp(min=1), action.shape[1])[..., None]
         numbers = [action * is_new, (action * is_new).cumsum(1), ((action - course[:, None]) * is_new).cumsum(1)]
         return known * self.embed_action(sinusoids(torch.cat(numbers, dim=-1), ACTION_FEATURES, fastest=1).flatten(2))
 
