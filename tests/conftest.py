@@ -13,6 +13,12 @@ os.environ["FSSPEC_CONFIG_DIR"] = os.devnull
 
 import pytest
 
+# torchmetrics imports transformers if it finds a recent one, which takes over a quarter of a launch. So the processes
+# that tests start find a record of an old one. They can still import it, and this process sees its true version.
+_QUICK_LAUNCH = str(Path(__file__).parent / "support/quick_launch")
+sys.path[:] = [path for path in sys.path if path != _QUICK_LAUNCH]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_QUICK_LAUNCH, os.environ.get("PYTHONPATH")]))
+
 pytest.register_assert_rewrite("support")
 
 
