@@ -50,7 +50,7 @@ def requested_actions(new_frames: int, action: Action | None, past: Sequence[flo
         raise Refused(f"data.action has {len(rows)} rows for {new_frames} new frames. Add data.new_frames={len(rows)}.")
     if past is not None and not is_row(past):
         raise Refused(f"data.past_action is {past!r}. Give one row of {size} numbers.")
-    return torch.tensor([past or [0] * size, *rows, *rows[-1:] * (new_frames - len(rows))], dtype=torch.float32)
+    return torch.tensor([past or [0] * size, *rows, *[rows[-1]] * (new_frames - len(rows))], dtype=torch.float32)
 
 
 def example_action(size: int) -> str:
