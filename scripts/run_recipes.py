@@ -64,8 +64,11 @@ RECIPES = {
         [
             near("ngram3_accuracy", 0.932, 0.01),
             near("ngram3_tvd", 0.260, 0.015),
-            *map(beats_untrained, ("accuracy", "tvd")),
-        ]
+            at_least("accuracy", 0.948),  # a 4-gram's
+            above("accuracy", "ngram3_accuracy"),
+            beats_untrained("tvd"),
+        ],
+        aims=[beats_untrained("accuracy")],
     ),
     "tokenizer": Recipe([beats_untrained("psnr")]),
     "worldmodel": Recipe(
