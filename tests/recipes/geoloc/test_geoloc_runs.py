@@ -38,7 +38,7 @@ def test_the_long_recipe_trains_and_the_size_of_its_consensus_changes_no_other_s
         lab.run("test", "run", f"model.consensus_guesses={guesses}", "trainer.limit_test_batches=2")
     one, other = (json.loads(path.read_text())["metrics"] for path in lab.folder.glob("run/evaluations/*/results.json"))
     assert [name for name in one if one[name] != other[name]] == ["test/geoscore_consensus"]
-    assert unpause.load_weights(lab.folder / "run")["region_loss.classify.weight"].shape == (1024, 32)
+    assert unpause.load_weights(lab.folder / "run")["region_loss.classify.weight"].shape == (1024, 48)
 
 
 @pytest.fixture
