@@ -78,13 +78,12 @@ class WorldModel(LaterStage):
     def training_step(self, batch: dict[str, Tensor], index: int) -> Tensor:
         latents = self.encode(self.frames_of(batch))
         windows = latents.unfold(1, self.context + 1, 1).movedim(-1, 2)
-        loss = self.flow_loss(windows, batch)
+        loss = self.flow_loss(windows.flatten(0, 1), rate_of(batch).repeat_interleave(windows.shape[1]))
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
-    def flow_loss(self, windows: Tensor, batch: dict[str, Tensor]) -> Tensor:
-        """`windows` is (batch, windows, context + 1, ...): every run of so many frames in each clip."""
-        rate, windows = rate_of(batch).repeat_interleave(windows.shape[1]), windows.flatten(0, 1)
+    def flow_loss(self, windows: Tensor, rate: Tensor) -> Tensor:
+        """`windows` is (count, context + 1, ...): every run of so many frames in each clip."""
         context, target = windows[:, :-1], windows[:, 1:]
         time = shifted(torch.rand(target.shape[:2], device=self.device))
         noisy = point_on_flow(target, torch.randn_like(target), time)

@@ -31,9 +31,18 @@ class VideoDiffusion(model.VideoDiffusion):
         learning_rate: float = 3e-3,
         spatial_rate: float = 1,
     ) -> None:
-        losses, rates = (dynamics_weight, structure_weight), (learning_rate, spatial_rate)
         super().__init__(
-            widths, given_frames, *losses, lora_rank, action_size, condition_dropout, guidance, sampling_steps, *rates
+            widths=widths,
+            given_frames=given_frames,
+            dynamics_weight=dynamics_weight,
+            structure_weight=structure_weight,
+            lora_rank=lora_rank,
+            action_size=action_size,
+            condition_dropout=condition_dropout,
+            guidance=guidance,
+            sampling_steps=sampling_steps,
+            learning_rate=learning_rate,
+            spatial_rate=spatial_rate,
         )
         self.moved_weight = moved_weight
         if action_size:  # a second frame would give the steady motion away

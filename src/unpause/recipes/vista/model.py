@@ -152,9 +152,8 @@ class VideoDiffusion(Scored):
 
         The last frames of each clip are the first of the next.
         """
+        self._check_length(clip_frames)
         overlap = max(1, self.given_frames)
-        if clip_frames <= overlap:
-            raise Refused(f"data.frames must be above {overlap} (model.given_frames), to leave a frame to predict.")
         guidance = edm.guidance_triangle(clip_frames, self.guidance).to(self.device).view(-1, 1, 1, 1)
         video, count = start, action.shape[1] - 1
         while (done := video.shape[1] - start.shape[1]) < count:
@@ -234,9 +233,12 @@ class VideoDiffusion(Scored):
         return torch.cat([action[:, : self.seen], other[:, self.seen :]], dim=1)
 
     def _frames(self, batch: dict[str, Tensor]) -> Tensor:
-        if batch["frames"].shape[1] <= (given := max(1, self.given_frames)):
-            raise Refused(f"data.frames must be above {given} (model.given_frames), to leave a frame to predict.")
+        self._check_length(batch["frames"].shape[1])
         return batch["frames"]
+
+    def _check_length(self, clip_frames: int) -> None:
+        if clip_frames <= (given := max(1, self.given_frames)):
+            raise Refused(f"data.frames must be above {given} (model.given_frames), to leave a frame to predict.")
 
 
 def actions_of(batch: dict[str, Tensor]) -> Tensor:

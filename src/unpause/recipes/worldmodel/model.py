@@ -14,8 +14,8 @@ class WorldModel(model.WorldModel):
     network_class = FlowTransformer
     horizons: ClassVar[dict[str, int | None]] = {"next_frame_psnr": 1, "psnr": None}
 
-    def flow_loss(self, windows: Tensor, batch: dict[str, Tensor]) -> Tensor:
-        context, target = windows.flatten(0, 1)[:, :-1], windows.flatten(0, 1)[:, -1]
+    def flow_loss(self, windows: Tensor, rate: Tensor) -> Tensor:
+        context, target = windows[:, :-1], windows[:, -1]
         time = torch.rand(len(target), device=self.device)
         noise = torch.randn_like(target)
         noisy, velocity = model.point_on_flow(target, noise, time), target - (1 - model.LEAST_NOISE) * noise
