@@ -1,7 +1,6 @@
 """Moves bytes into a snapshot: by threads on the CPU, and on a side stream from a GPU."""
 
 import contextlib
-import ctypes
 import os
 import sys
 from collections import deque
@@ -9,40 +8,53 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch import Tensor
 
+from unpause.bridge.internals.foreach import copy_all
+
+PIECE_BYTES = 16 * 2**20
 _COPY_THREADS = 4
-_PIECE_BYTES = 8 * 2**20
-_SMALL_BYTES = 2**18
 
-Move = tuple[int, int, int]
-"""A target address, a source address and a length."""
+Pair = tuple[Tensor, Tensor]
+"""A target and its source."""
 
 
-def move_bytes(moves: list[Move]) -> None:
-    """Training waits, so its cores are free. Torch's own copy would use one under torchrun, with OMP_NUM_THREADS=1."""
-    # Each call lets go of the interpreter's lock, and over small pieces threads would only fight for it.
-    small = deque(move for move in moves if move[2] < _SMALL_BYTES)
-    large = deque(
-        (target + start, source + start, min(_PIECE_BYTES, size - start))
-        for target, source, size in moves
-        if size >= _SMALL_BYTES
-        for start in range(0, size, _PIECE_BYTES)
-    )
-    # With more threads than cores, the one that holds the lock waits for a core, and the others for the lock.
-    helpers = min(_COPY_THREADS, _cores(), len(large)) - 1
+class Pieces:
+    """Copies on the CPU, for several threads to share. One call copies a piece, without the interpreter's lock."""
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        self._waiting: deque[tuple[list[Tensor], list[Tensor]]] = deque()
+        room = 0
+        for target, source in pairs:
+            if room <= 0:
+                self._waiting.append(([], []))
+                room = PIECE_BYTES
+            self._waiting[-1][0].append(target)
+            self._waiting[-1][1].append(source)
+            room -= target.nbytes
+        self.uncopied = set(map(id, self._waiting))
+
+    @torch.no_grad()
+    def copy(self) -> None:
+        """Until no piece is left that another thread has not begun."""
+        with contextlib.suppress(IndexError):
+            while True:
+                copy_all(*(piece := self._waiting.popleft()))
+                self.uncopied.remove(id(piece))
+
+
+@contextlib.contextmanager
+def copied_meanwhile(pairs: list[Pair]) -> Iterator[None]:
+    """Training waits, so its cores are free. Torch's own copy uses only one under torchrun, with OMP_NUM_THREADS=1."""
+    pieces = Pieces(pairs)
+    # With more threads than cores, the one that holds the interpreter's lock would wait for a core.
+    helpers = min(_COPY_THREADS, _cores() // torch.get_num_threads(), len(pieces.uncopied)) - 1
     with ThreadPoolExecutor(_COPY_THREADS, "unpause-copy") as threads:
-        shares = [threads.submit(_move, large) for _ in range(helpers)]
-        _move(small)
-        _move(large)
+        shares = [threads.submit(pieces.copy) for _ in range(helpers)]
+        yield
+        pieces.copy()
         for share in shares:
             share.result()
-
-
-def _move(pieces: deque[Move]) -> None:
-    """Several threads may share the queue."""
-    with contextlib.suppress(IndexError):
-        while True:
-            ctypes.memmove(*pieces.popleft())
 
 
 def _cores() -> int:

@@ -36,7 +36,7 @@ class HostMemory:
         self._is_unused = False
         if pinned and self._pinned_at is None:
             # torch's own pinned allocator would round each tensor up to a power of two.
-            address = address_of(self._block)
+            address = torch.frombuffer(self._block, dtype=torch.uint8).data_ptr()
             try:
                 torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(self._block), 0))
             except torch.cuda.CudaError as error:  # the next kernel would report it again, so there is no going on
@@ -51,10 +51,6 @@ class HostMemory:
         if self._pinned_at is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
         self._block = self._pinned_at = None
-
-
-def address_of(block: mmap.mmap) -> int:
-    return torch.frombuffer(block, dtype=torch.uint8).data_ptr()
 
 
 def _with_room(size: int) -> int:

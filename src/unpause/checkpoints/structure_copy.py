@@ -4,14 +4,15 @@ import copy
 import io
 import operator
 from collections import OrderedDict
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _IMMUTABLE = {str, int, float, bool, bytes, type(None), torch.dtype, torch.device, torch.Size}
-_TENSORS = {Tensor}
+_TENSORS, _DICTS = {Tensor}, {dict}
 _ORDINARY = {(torch.strided, False, False, False)}
 _KIND = operator.attrgetter("layout", "is_quantized", "is_meta", "is_nested")
 
@@ -28,7 +29,7 @@ def are_ordinary(tensors: list[Tensor]) -> bool:
 
 
 class StructureCopy:
-    def __init__(self, stand_ins: Iterator[Tensor], constant: Container[int], special: Container[int] = ()) -> None:
+    def __init__(self, stand_ins: Iterator[Tensor], constant: set[int], special: Container[int] = ()) -> None:
         """By their ids: the `constant` objects are not copied, and the `special` tensors are copied whole."""
         self.sources: list[Tensor] = []
         """The tensors that stand-ins have replaced, in their order."""
@@ -61,9 +62,22 @@ class StructureCopy:
         if kinds == _TENSORS and not self._special:
             self.sources += items
             items = self._stand_ins
+        elif kinds == _DICTS and self._constant.isdisjoint(map(id, items)):
+            items = self._of_dicts(items)
         elif not kinds <= _IMMUTABLE:
             items = map(self.of, items)
         copied = type(value)(zip(value, items, strict=False))
         if type(value) is OrderedDict:  # a state_dict keeps its modules' versions in an attribute
             vars(copied).update(self.of(vars(value)))
         return copied
+
+    def _of_dicts(self, dicts: Collection[dict[Any, Any]]) -> Iterator[Any]:
+        """An optimizer has one for each parameter, and a state dict one for each module. Most need no call each."""
+        items = list(chain.from_iterable(map(dict.values, dicts)))
+        kinds = set(map(type, items))
+        if kinds <= _IMMUTABLE:
+            return map(dict.copy, dicts)
+        if kinds == _TENSORS and not self._special:
+            self.sources += items
+            return map(dict, map(zip, dicts, repeat(self._stand_ins)))
+        return map(self.of, dicts)

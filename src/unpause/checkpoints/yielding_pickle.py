@@ -1,21 +1,59 @@
 """A `pickle_module` for torch.save in a thread beside training.
 
-Pickling holds the interpreter's lock, and training would stand still for all of it. With pauses, training soon reaches
-a kernel or a wait, and the rest of the pickling falls into time in which it needs no lock.
+Pickling holds the interpreter's lock, and training would stand still for all of it. So it goes in short turns, and most
+of them fall into the time in which training is inside a kernel or a wait, and needs no lock.
 """
 
+import contextlib
 import pickle
+import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
+from torch.serialization import DEFAULT_PROTOCOL
+
 _TURN_SECONDS = 2e-4
+_SHORT_PAUSE, _LONG_PAUSE = 2e-5, 1e-3
+
+Reductions = dict[int, Any]
+"""By their ids, tensors that keep their form and storage: what each gave to pickle, or None before the first time."""
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def reusing(reductions: Reductions) -> Iterator[None]:
+    """To make them anew would take half of the time, and so many new objects bring on a full garbage collection."""
+    _thread.reductions = reductions
+    try:
+        yield
+    finally:
+        del _thread.reductions
 
 
 class Pickler(pickle.Pickler):
     _resumed_at = 0.0
 
-    def reducer_override(self, _value: Any) -> Any:
+    def reducer_override(self, value: Any) -> Any:
+        self._let_training_in()
+        reductions = getattr(_thread, "reductions", {})
+        if id(value) not in reductions:
+            return NotImplemented
+        if reductions[id(value)] is None:
+            reductions[id(value)] = value.__reduce_ex__(DEFAULT_PROTOCOL)
+        return reductions[id(value)]
+
+    def _let_training_in(self) -> None:
         if time.perf_counter() - self._resumed_at > _TURN_SECONDS:
-            time.sleep(_TURN_SECONDS)
+            before = _where_training_is()
+            time.sleep(_SHORT_PAUSE)
+            if _where_training_is() != before:
+                time.sleep(_LONG_PAUSE)
             self._resumed_at = time.perf_counter()
-        return NotImplemented
+
+
+def _where_training_is() -> tuple[int, int] | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return None if frame is None else (id(frame.f_code), frame.f_lasti)

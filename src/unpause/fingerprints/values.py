@@ -1,9 +1,7 @@
 """Short values that are equal when what they stand for is equal, bit for bit."""
 
-import ctypes
 import itertools
 import json
-import math
 import random
 import zlib
 from collections.abc import Mapping
@@ -11,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from unpause.data.digests import digest
 from unpause.fingerprints.on_device import Deferred, checksum_on_device, is_on_device
@@ -23,13 +20,6 @@ from unpause.state.rng import GENERATOR_TYPES, GlobalRng, generator_state
 
 _SHORT = 60
 _MOST_PARTS = 1000
-_BLOCK_BYTES = 4096
-_ENOUGH_BYTES = ctypes.c_char * 2**46
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_REAL = {
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
-}
 
 
 def fingerprint(value: Any) -> Any:
@@ -42,13 +32,6 @@ def fingerprint(value: Any) -> Any:
 
 def fingerprint_each(named: Mapping[str, Any]) -> dict[str, Any]:
     return {name: fingerprint(value) for name, value in named.items()}
-
-
-def fingerprint_within(named: Mapping[str, torch.Tensor], most_bytes: int) -> dict[str, Any]:
-    """Of evenly spaced blocks of each tensor, if those on the CPU are larger together. A GPU reads all."""
-    sizes = {name: one.nbytes for name, one in named.items() if _lies_plainly_in_memory(one)}
-    spacing = math.ceil(sum(sizes.values()) / most_bytes) * _BLOCK_BYTES
-    return {name: _of_blocks(one, spacing) if name in sizes else fingerprint(one) for name, one in named.items()}
 
 
 def fingerprint_batch(batch: Any, name: str) -> dict[str, Any]:
@@ -85,21 +68,6 @@ def _of_tensor(numbers: torch.Tensor) -> Any:
         return f"{HASH}{checksum % 2**64:08x} {shape}"
 
     return Deferred(checksum_on_device(numbers), spelt) if is_on_device(numbers) else spelt(hash_values(numbers))
-
-
-def _lies_plainly_in_memory(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in _PLAIN or tensor.dtype not in _REAL or not tensor.is_cpu or tensor.is_nested:
-        return False
-    # FSDP frees the storage under a tensor.
-    return tensor.layout is torch.strided and tensor.numel() > 1 and tensor.untyped_storage().nbytes() > 0
-
-
-def _of_blocks(tensor: torch.Tensor, spacing: int) -> str:
-    dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-    memory: Any = memoryview(_ENOUGH_BYTES.from_address(dense.data_ptr()))[: (size := dense.nbytes)]
-    if min(size, spacing) > _BLOCK_BYTES:
-        memory = b"".join([memory[at : at + _BLOCK_BYTES] for at in range(0, size, spacing)])
-    return f"{HASH}{xxhash.xxh3_64_intdigest(memory):08x} {tuple(dense.shape)}"
 
 
 def _state_crc(state: Any) -> int:

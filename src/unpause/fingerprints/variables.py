@@ -14,7 +14,7 @@ import torch
 from pytorch_lightning import Trainer
 
 from unpause.bridge.internals.fields import bookkeeping_fields
-from unpause.bridge.internals.members import named_modules, named_parameters
+from unpause.bridge.internals.members import named_modules, named_parameters, unchanging
 from unpause.bridge.markers import has_declared_state
 from unpause.bridge.trainer_parts import callbacks_of
 from unpause.fingerprints.values import fingerprint
@@ -48,13 +48,16 @@ def object_attributes(trainer: Trainer) -> dict[str, Any]:
     for callback in callbacks_of(trainer):
         if not has_declared_state(callback) and not is_library(type(callback).__module__):
             holders[f"callbacks.{type(callback).__name__}"] = callback
-    modules, of_libraries = named_modules(model), itertools.count()
+    with unchanging(model):
+        modules, parameters = named_modules(model), named_parameters(model)
+    users_kinds = {kind for kind in {type(module) for _, module in modules} if not is_library(kind.__module__)}
+    of_libraries = itertools.count()
     holders |= {
         f"model.{name}" if name else "model": module
         for name, module in modules
-        if not is_library(type(module).__module__) or next(of_libraries) < _MOST_LIBRARY_MODULES
+        if type(module) in users_kinds or next(of_libraries) < _MOST_LIBRARY_MODULES
     }
-    holders |= {f"model.{name}": parameter for name, parameter in named_parameters(model) if parameter.__dict__}
+    holders |= {f"model.{name}": parameter for name, parameter in parameters if parameter.__dict__}
     fields = (pair for name, holder in holders.items() for pair in _fields(name, holder))
     return _values(fields, seen={*map(id, holders.values()), *(id(module) for _, module in modules)})
 

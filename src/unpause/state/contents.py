@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -61,8 +62,13 @@ def hash_values(values: Any) -> int:
 
 def hash_storage(storage: torch.UntypedStorage) -> int:
     """Of one on the CPU."""
-    size = storage.nbytes()
-    return xxhash.xxh3_64_intdigest((ctypes.c_char * size).from_address(storage.data_ptr())) if size else 0
+    start = storage.data_ptr()
+    return xxhash.xxh3_64_intdigest(address_space()[start : start + storage.nbytes()])
+
+
+def address_space() -> memoryview:
+    """All of the process's memory. To slice it is many times quicker than to ask torch for a tensor's bytes."""
+    return memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 def sample_of(values: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from unpause.bridge.internals.fields import module_tables
+from unpause.bridge.internals.members import kept_with_listing
 from unpause.state.kinds import has_values, is_mutable
 from unpause.state.parts import NotPlain
 from unpause.state.raw import is_a
@@ -131,6 +132,7 @@ class References:
         return self._storages
 
 
+@kept_with_listing
 def modules_of(model: object) -> list[tuple[str, torch.nn.Module]]:
     """Breadth first, in a third of the time of `named_modules`."""
     found, seen = [("model", model)] if isinstance(model, torch.nn.Module) else [], set()
@@ -140,6 +142,12 @@ def modules_of(model: object) -> list[tuple[str, torch.nn.Module]]:
                 seen.add(id(submodule))
                 found.append((f"{name}.{key}", submodule))
     return found
+
+
+@kept_with_listing
+def parameters_by_id(model: object) -> dict[int, torch.Tensor]:
+    tables = (module_tables(module)[1] for _, module in modules_of(model))
+    return {id(one): one for table in tables for one in table.values() if one is not None}
 
 
 def tensors_of(model: object) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,8 +1,10 @@
 """Which attributes of torch's and Lightning's objects are their own bookkeeping. Neither library lists them."""
 
 import functools
+import operator
 import types
 from collections.abc import Container, Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -99,6 +101,10 @@ _OF_TRAINERS = frozenset(
     }
 )
 
+_CALL_HOOKS = operator.attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_SAVING_HOOKS = operator.attrgetter("_state_dict_hooks", "_state_dict_pre_hooks")
+_ON_PARAMETER = operator.attrgetter("__dict__", "_backward_hooks", "_post_accumulate_grad_hooks")
+
 HYPERPARAMETERS = "_hparams"
 
 
@@ -167,7 +173,7 @@ def kept_by_trainer(model: object) -> list[object]:
 
 
 def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return _CALL_HOOKS(module)
 
 
 def all_hook_tables(module: torch.nn.Module) -> dict[str, dict[int, Any]]:
@@ -185,12 +191,17 @@ def hooks_on_parameter(parameter: torch.Tensor) -> list[Any]:
     return _hooks_in(tables) if any(tables) else []
 
 
+def are_bare(parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether none has a hook or an attribute."""
+    return not any(chain.from_iterable(map(_ON_PARAMETER, parameters)))
+
+
 def hooks_on_optimizer(optimizer: object) -> list[Any]:
     return _hooks_in(map(vars(optimizer).get, _OPTIMIZER_HOOKS[:2]))
 
 
 def _hooks_in(tables: Iterable[Any]) -> list[Any]:
-    return [hook for table in tables if table for hook in table.values()]
+    return [hook for table in filter(None, tables) for hook in table.values()]
 
 
 def module_fields(module: torch.nn.Module) -> dict[str, Any]:
@@ -234,10 +245,10 @@ def record_dtype(module: torch.nn.Module, dtype: torch.dtype) -> None:
     vars(module)["_dtype"] = dtype
 
 
-def state_dict_code(module: torch.nn.Module) -> list[Any]:
-    """The methods and hooks that decide what its `state_dict` holds."""
-    kind, hooks = type(module), (module._state_dict_hooks, module._state_dict_pre_hooks)
-    return [kind.state_dict, kind._save_to_state_dict, *(_hooks_in(hooks) if any(hooks) else ())]
+def state_dict_code(modules: list[torch.nn.Module]) -> list[Any]:
+    """The methods and hooks that decide what their `state_dict` holds."""
+    methods = [method for kind in set(map(type, modules)) for method in (kind.state_dict, kind._save_to_state_dict)]
+    return methods + _hooks_in(chain.from_iterable(map(_SAVING_HOOKS, modules)))
 
 
 def uncompiled(value: Any) -> Any:

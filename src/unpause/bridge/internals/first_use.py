@@ -47,14 +47,19 @@ def mark_as_read(storage: Any, _location: str) -> Any:
     return storage
 
 
-def owner_count(tensor: Tensor) -> int:
+def writes_and_owners(tensor: Tensor) -> tuple[int, int]:
+    """Not for an inference tensor. To ask whether it is one would hand the interpreter's lock to another thread."""
+    return tensor._version, _owner_count(tensor.untyped_storage())
+
+
+def _owner_count(storage: torch.UntypedStorage) -> int:
     """It rises with each tensor that shares the memory."""
-    storage = tensor.untyped_storage()
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
 def _owners(tensor: Tensor) -> tuple[int, int, int]:
-    return owner_count(tensor), tensor._use_count(), sys.getrefcount(tensor.untyped_storage())  # type: ignore[attr-defined]
+    storage = tensor.untyped_storage()
+    return _owner_count(storage), tensor._use_count(), sys.getrefcount(storage)  # type: ignore[attr-defined]
 
 
 @functools.cache

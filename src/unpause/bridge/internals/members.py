@@ -4,25 +4,28 @@ Each save does so a dozen times, and a real model has thousands. To see that the
 """
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterator
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import chain, compress
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch.jit import ScriptModule
 
 _TABLES = operator.attrgetter("_modules", "_parameters")
-_VALUES = operator.methodcaller("values")
+_BUFFERS = operator.attrgetter("_buffers")
+
+T = TypeVar("T")
 
 
 class _Listing:
     def __init__(self, model: nn.Module) -> None:
         self.modules, self.parameters = list(model.named_modules()), list(model.named_parameters())
         self._owners = [module for _, module in self.modules]
-        self._has_plain_tables = not any(isinstance(one, ScriptModule) for one in self._owners)
+        self._has_plain_tables = all(isinstance(table, dict) for one in self._owners for table in _TABLES(one))
         self._names, self._held = self._glance()
         self.is_trusted = False
+        self.derived: dict[Callable[[Any], Any], Any] = {}
 
     def is_current(self) -> bool:
         names, held = self._glance()
@@ -31,9 +34,9 @@ class _Listing:
     def _glance(self) -> tuple[list[Any], list[Any]]:
         tables = list(chain.from_iterable(map(_TABLES, self._owners)))
         sizes, tables = list(map(len, tables)), list(filter(None, tables))
-        if not self._has_plain_tables:
+        if not self._has_plain_tables:  # as in a scripted module
             tables = [dict(table.items()) for table in tables]
-        return [*sizes, *chain.from_iterable(tables)], list(chain.from_iterable(map(_VALUES, tables)))
+        return [*sizes, *chain.from_iterable(tables)], list(chain.from_iterable(map(dict.values, tables)))
 
 
 _listings: dict[int, _Listing | None] = {}
@@ -54,14 +57,28 @@ def remembered(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def unchanging(model: nn.Module) -> Iterator[None]:
     """For a block that only reads the model. Only at its start is the listing compared with the model."""
-    listing = _listing_of(model)
-    if listing is not None:
-        listing.is_trusted = True
+    if (listing := _listing_of(model)) is None or listing.is_trusted:
+        yield
+        return
+    listing.is_trusted = True
     try:
         yield
     finally:
-        if listing is not None:
-            listing.is_trusted = False
+        listing.is_trusted = False
+
+
+def kept_with_listing(derive: Callable[[Any], T]) -> Callable[[Any], T]:
+    """For a function that depends only on a model's submodules and parameters. Callers must not change its result."""
+
+    @functools.wraps(derive)
+    def recall(model: Any) -> T:
+        if (listing := _listing_of(model)) is None:
+            return derive(model)
+        if derive not in listing.derived:
+            listing.derived[derive] = derive(model)
+        return listing.derived[derive]
+
+    return recall
 
 
 def _listing_of(model: nn.Module) -> _Listing | None:
@@ -80,9 +97,14 @@ def named_parameters(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return list(listing.parameters if (listing := _listing_of(model)) else model.named_parameters())
 
 
+def modules_with_buffers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    modules = named_modules(model)
+    return list(compress(modules, map(_BUFFERS, map(operator.itemgetter(1), modules))))
+
+
 def named_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
     found: dict[int, tuple[str, Tensor]] = {}
-    for path, module in named_modules(model):
+    for path, module in modules_with_buffers(model):
         for name, buffer in module._buffers.items():
             if buffer is not None:
                 found.setdefault(id(buffer), (f"{path}.{name}" if path else name, buffer))

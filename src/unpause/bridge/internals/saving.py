@@ -9,7 +9,7 @@ from pytorch_lightning import Trainer
 from torch.optim import Optimizer
 
 from unpause.bridge.internals.loops import forget_restart
-from unpause.bridge.internals.members import named_modules
+from unpause.bridge.internals.members import modules_with_buffers
 from unpause.bridge.internals.patches import patches_of, set_private
 from unpause.bridge.internals.state_dicts import with_versions
 from unpause.bridge.internals.steps import pin_step
@@ -179,6 +179,6 @@ def all_buffers(module: Any) -> dict[str, tuple[Any, str, bool]]:
     """By full name: the owner, its own name for it and whether it is persistent. `named_buffers` omits those unset."""
     return {
         f"{prefix}.{name}" if prefix else name: (owner, name, name not in owner._non_persistent_buffers_set)
-        for prefix, owner in named_modules(module)
+        for prefix, owner in modules_with_buffers(module)
         for name in owner._buffers.keys()  # noqa: SIM118 (a scripted module's table does not iterate)
     }

@@ -14,19 +14,18 @@ from torch.optim import Optimizer
 
 from unpause.bridge.internals import members, saving, steps
 from unpause.engine.context import LaunchContext
+from unpause.fingerprints.sampling import Sampler
 from unpause.fingerprints.tensors import gradients_of, weights_of
 from unpause.fingerprints.values import (
     encode_fingerprints,
     fingerprint_batch,
     fingerprint_each,
     fingerprint_global_rng,
-    fingerprint_within,
 )
 from unpause.fingerprints.variables import module_variables, object_attributes
 from unpause.replicas import replicas_of
 
 _MOST_CPU_BYTES = 8 * 2**20
-"""To read every weight of a large model on the CPU would take longer than its save."""
 
 Rows = list[tuple[int, str, dict[str, Any]]]
 """The step, the kind and the fingerprints."""
@@ -47,6 +46,7 @@ class Recording:
         self._saves: dict[int, int] = {}
         """The step of each, with the last step that is recorded for it. Saves that follow closely overlap."""
         self._rows: RowsByRank = {}
+        self._weights, self._gradients = Sampler(_MOST_CPU_BYTES), Sampler(_MOST_CPU_BYTES)
         self._thread = ThreadPoolExecutor(1, "unpause-fingerprints")
 
     def take_until(self, last_step: int) -> None:
@@ -94,7 +94,8 @@ class Recording:
             self._take("loss", lambda: fingerprint_each({"loss": loss}))
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._take("gradients", lambda: _of_tensors(gradients_of(self._trainer.lightning_module, optimizer)))
+        model = self._trainer.lightning_module
+        self._take("gradients", lambda: self._gradients.fingerprint_each(gradients_of(model, optimizer)))
 
     def end_step(self) -> RowsByRank:
         if replicas_of(self._trainer) is None:
@@ -102,7 +103,7 @@ class Recording:
         else:
             for replica in filter(None, self._context.own_ranks):
                 self._take("weights", dict, replica)  # this row says that the step is complete
-        self._take("weights", lambda: _of_tensors(self._stored_weights()))
+        self._take("weights", lambda: self._weights.fingerprint_each(self._stored_weights()))
         step, rows, self._rows = steps.current_step(self._trainer), self._rows, {}
         self._store(list(self._saves), rows)
         self._saves = {save: last for save, last in self._saves.items() if last > step}
@@ -151,10 +152,6 @@ class Recording:
             else:
                 self._thread.submit(_append, paths, rows)
             self._thread.submit(_sync, paths)
-
-
-def _of_tensors(named: dict[str, Tensor]) -> dict[str, Any]:
-    return fingerprint_within(named, _MOST_CPU_BYTES)
 
 
 def _append(paths: list[Path], rows: Rows) -> None:

@@ -4,13 +4,12 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from unpause.bridge.internals import strategies
-from unpause.bridge.internals.fields import hooks_on_module, hooks_on_optimizer, hooks_on_parameter, module_tables
+from unpause.bridge.internals import fields, strategies
 from unpause.state.attributes import Attributes
 from unpause.state.branches import Branch
 from unpause.state.kinds import is_users_hook
 from unpause.state.parts import Caveat, Plain
-from unpause.state.references import modules_of
+from unpause.state.references import modules_of, parameters_by_id
 from unpause.state.walk import Table
 from unpause.terminal import name_some
 
@@ -39,21 +38,23 @@ class Attached:
         """Whenever hooks may have been added. `wanted` names parameters that are about to get attributes."""
         trainer, model = self._trainer, self._trainer.lightning_module
         # A strategy that splits the model keeps its own books on the parameters.
-        has_own_books = strategies.splits_model(trainer.strategy)
+        skips_parameters = strategies.splits_model(trainer.strategy) or (
+            not (wanted or self._marked) and fields.are_bare(parameters_by_id(model).values())
+        )
         marked: dict[int, tuple[str, Any]] = {}
         hooks, self._hook_counts = {}, {}
         for path, module in modules_of(model):
-            if some := hooks_on_module(module):
+            if some := fields.hooks_on_module(module):
                 hooks[path] = some
-            for key, one in () if has_own_books else module_tables(module)[1].items():
+            for key, one in () if skips_parameters else fields.module_tables(module)[1].items():
                 if one is not None:
                     name = f"{path}.{key}"
                     if one.__dict__ or name in wanted or name in self._marked:
                         marked.setdefault(id(one), (name, one))
-                    if some := hooks_on_parameter(one):
+                    if some := fields.hooks_on_parameter(one):
                         hooks[name] = self._counted(name, some)
         for at, optimizer in enumerate(trainer.optimizers):
-            hooks[f"optimizer.{at}"] = self._counted(f"optimizer.{at}", hooks_on_optimizer(optimizer))
+            hooks[f"optimizer.{at}"] = self._counted(f"optimizer.{at}", fields.hooks_on_optimizer(optimizer))
         self._marked = dict(marked.values())
         late = {name: one for name, one in self._marked.items() if not (is_baseline or self.branch.follows(name, one))}
         roots: dict[str, object] = {"trainer": Table(trainer), **self._hookmade}

@@ -1,13 +1,12 @@
 """A StatePart for all that optimizers and schedulers hold, which their `state_dict` may leave out or fail to load."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from pytorch_lightning import Trainer
 from torch.optim import Optimizer
 
 from unpause.bridge.internals import strategies
-from unpause.bridge.internals.fields import module_tables
 from unpause.engine.parts.optimizers import kinds
 from unpause.ownership import is_library
 from unpause.state.attributes import Attributes
@@ -17,7 +16,7 @@ from unpause.state.kinds import is_service
 from unpause.state.parts import Caveat, Plain
 from unpause.state.plain import from_plain
 from unpause.state.raw import is_a
-from unpause.state.references import modules_of
+from unpause.state.references import parameters_by_id
 from unpause.state.walk import Table
 
 _IN_STATE_DICT = ("state", "param_groups")
@@ -51,8 +50,7 @@ class OptimizerState:
         """Given the checkpoint, it does not take for granted that the hooks have left the optimizers' states in it."""
         self.follow()
         stored = ["*.state", "*.param_groups"] if self._is_split else []
-        model = self._trainer.lightning_module
-        weights = {id(one) for _, held in modules_of(model) for one in module_tables(held)[1].values()}
+        weights = parameters_by_id(self._trainer.lightning_module)
         for at, (name, optimizer) in enumerate(_numbered("optimizer", self._trainer.optimizers).items()):
             if self._loads_whole(name, optimizer, weights) and (
                 checkpoint is None or _is_in(checkpoint, at, optimizer)
@@ -84,7 +82,7 @@ class OptimizerState:
         """A strategy that splits the model brings optimizers of its own, and saves them itself."""
         return not (self._is_split and is_library(type(part).__module__))
 
-    def _loads_whole(self, name: str, optimizer: Optimizer, weights: set[int]) -> bool:
+    def _loads_whole(self, name: str, optimizer: Optimizer, weights: Container[int]) -> bool:
         """A library's is trusted to, unless it wraps another. The user's may keep a state for each rank."""
         held = (watch.target for other, watch in self.branch.watches.items() if other.startswith(f"{name}."))
         if not is_library(type(optimizer).__module__) or any(is_a(one, Optimizer) for one in held):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Trainer
 
-from unpause.bridge.internals.members import named_parameters
+from unpause.bridge.internals.members import kept_with_listing, named_parameters
 
 Groups = list[list[str | None]]
 """The parameters' names in each group; None for one that is not the model's."""
@@ -41,11 +41,16 @@ def kinds(trainer: Trainer) -> list[str]:
 
 
 def group_names(trainer: Trainer) -> list[Groups]:
-    names = {id(parameter): name for name, parameter in named_parameters(trainer.lightning_module)}
+    names = _names_by_id(trainer.lightning_module)
     return [
-        [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+        [list(map(names.get, map(id, group["params"]))) for group in optimizer.param_groups]
         for optimizer in trainer.optimizers
     ]
+
+
+@kept_with_listing
+def _names_by_id(model: torch.nn.Module) -> dict[int, str]:
+    return {id(parameter): name for name, parameter in named_parameters(model)}
 
 
 def group_counts(trainer: Trainer) -> list[int]:

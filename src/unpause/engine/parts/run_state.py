@@ -195,9 +195,10 @@ class RunState:
         parts: list[StatePart] = [*self.parts, self.loaders] if is_whole else [self.attributes, self._tensors]
         with members.unchanging(trainer.lightning_module):
             captured = {part.key: part.capture() for part in parts}
-        # The user's saving hooks may draw numbers, and when a run saves must not change its result.
-        with rng_preserved(), sharding.shards_left_in_place(trainer.strategy):
-            checkpoint = self._dump(captured, is_whole) if self._has_saving_hooks() else saving.dump(trainer)
+            groups, pruned = optimizers.group_names(trainer), pruning.pruned_tensors(trainer.lightning_module)
+            checkpoint = None if self._has_saving_hooks() else self._apart(lambda: saving.dump(trainer))
+        if checkpoint is None:
+            checkpoint = self._apart(lambda: self._dump(captured, is_whole))
         captured |= {"structure": self.structure and self.structure.capture(), "built": self._built}
         if point is not None:
             self._warn_of_losses(RankState(**captured))
@@ -222,13 +223,18 @@ class RunState:
             reads_limit=self.reads_limit,
             unrepeatable=sorted(self.unrepeatable),
             optimizers=optimizers.kinds(trainer),
-            groups=optimizers.group_names(trainer),
+            groups=groups,
             groups_at_epoch_start=self.optimizer_changes.groups_at_epoch_start,
             replacing_epochs=sorted(self.optimizer_changes.replacing_epochs),
             scheduler_steps=overrides.scheduler_steps(trainer),
-            pruned=pruning.pruned_tensors(trainer.lightning_module),
+            pruned=pruned,
             ranks=ranks,
         )
+
+    def _apart(self, dump: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The user's code may draw numbers as it saves, and when a run saves must not change its result."""
+        with rng_preserved(), sharding.shards_left_in_place(self._trainer.strategy):
+            return dump()
 
     def _has_saving_hooks(self) -> bool:
         """A model that is split has no whole live weights to compare with, or to put back."""

@@ -18,8 +18,8 @@ from unpause.state.references import modules_of
 
 def has_saving_hooks(trainer: Trainer) -> bool:
     """Whether a checkpoint's ordinary keys may hold anything but the live state. A library loads what it stores."""
-    code = {id(one): one for _, module in modules_of(trainer.lightning_module) for one in state_dict_code(module)}
-    return _has_hook(trainer, "on_save_checkpoint") or any(map(is_users_hook, code.values()))
+    modules = [module for _, module in modules_of(trainer.lightning_module)]
+    return _has_hook(trainer, "on_save_checkpoint") or any(map(is_users_hook, state_dict_code(modules)))
 
 
 def has_loading_hooks(trainer: Trainer) -> bool:

@@ -7,6 +7,7 @@ from pytorch_lightning import Trainer
 
 from unpause import terminal
 from unpause.bridge.internals import strategies
+from unpause.bridge.internals.members import named_parameters
 from unpause.config.schema import CheckpointSettings
 from unpause.errors import Refused
 
@@ -47,10 +48,12 @@ def suggestion(trainer: Trainer, settings: CheckpointSettings) -> list[str]:
 def _frozen(trainer: Trainer) -> list[torch.Tensor]:
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     trained = {id(one) for group in groups for one in group["params"] if one.requires_grad}
-    return [one for one in trainer.lightning_module.parameters() if id(one) not in trained and _is_plain(one)]
+    return [one for _, one in named_parameters(trainer.lightning_module) if id(one) not in trained and _is_plain(one)]
 
 
 def _is_plain(value: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value) or type(value.data) is not torch.Tensor:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) and (
+        not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value) or type(value.data) is not torch.Tensor
+    ):
         return False
     return value.layout is torch.strided and value.numel() > 0 and not (value.is_quantized or value.is_meta)

@@ -15,6 +15,7 @@ from unpause import terminal
 from unpause.bridge.internals import saving, sharding, strategies
 from unpause.bridge.ranks import Ranks
 from unpause.callbacks.shards import local
+from unpause.checkpoints import yielding_pickle
 from unpause.checkpoints.schema import KEY, RunMetadata
 from unpause.checkpoints.shares import Share, write_together
 from unpause.checkpoints.snapshot import Snapshots
@@ -146,7 +147,8 @@ class Saver:
         while True:
             try:
                 self._context.journal.lease.confirm()
-                attempt()
+                with yielding_pickle.reusing(self._snapshots.reductions):
+                    attempt()
                 break
             except OSError as error:
                 self._note_failure(error, path)
