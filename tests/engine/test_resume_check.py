@@ -19,7 +19,8 @@ from unpause.engine.resuming import conditions
 from unpause.errors import Failed, Paused
 from unpause.fingerprints import values
 from unpause.fingerprints.on_device import checksum_on_device
-from unpause.fingerprints.values import fingerprint_each, fingerprint_within
+from unpause.fingerprints.sampling import Sampler
+from unpause.fingerprints.values import fingerprint_each
 from unpause.runs.folder import RunFolder
 
 
@@ -284,14 +285,15 @@ def test_upgrade_of_any_imported_distribution_is_named(tmp_path, monkeypatch):
 def test_large_tensors_on_the_cpu_are_read_in_part():
     named = {"large": torch.arange(2.0**16), "small": torch.ones(3)}
     named["strided"] = torch.arange(12.0).view(3, 4).T
-    assert fingerprint_within(named, 2**20) == fingerprint_each(named)
-    thin = fingerprint_within(named, 2**15)
+    assert Sampler(2**20).fingerprint_each(named) == fingerprint_each(named)
+    sampler = Sampler(2**15)
+    thin = sampler.fingerprint_each(named)
     assert thin["small"] == fingerprint_each(named)["small"]
     seen = []
     for start in range(0, 2**16, 1024):
         changed = named["large"].clone()
         changed[start] += 1
-        seen += [start] * (fingerprint_within(named | {"large": changed}, 2**15) != thin)
+        seen += [start] * (sampler.fingerprint_each(named | {"large": changed}) != thin)
     assert len(seen) * 4096 <= 2**15 and seen[0] == 0 and seen[-1] > 0.9 * 2**16
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import operator
 from collections import OrderedDict
 from collections.abc import Collection, Container, Iterator
 from itertools import chain, repeat
@@ -13,19 +12,6 @@ from torch import Tensor
 
 _IMMUTABLE = {str, int, float, bool, bytes, type(None), torch.dtype, torch.device, torch.Size}
 _TENSORS, _DICTS = {Tensor}, {dict}
-_ORDINARY = {(torch.strided, False, False, False)}
-_KIND = operator.attrgetter("layout", "is_quantized", "is_meta", "is_nested")
-
-
-def are_ordinary(tensors: list[Tensor]) -> bool:
-    """Whether their storages hold their values as they are."""
-    if not _ORDINARY.issuperset(map(_KIND, tensors)):
-        return False
-    return (
-        all(map(Tensor.numel, tensors))
-        and not any(map(Tensor.is_conj, tensors))
-        and not any(map(Tensor.is_neg, tensors))
-    )
 
 
 class StructureCopy:
