@@ -297,6 +297,13 @@ def test_large_tensors_on_the_cpu_are_read_in_part():
     assert len(seen) * 4096 <= 2**15 and seen[0] == 0 and seen[-1] > 0.9 * 2**16
 
 
+def test_sampler_follows_weights_that_are_written_moved_or_reshaped():
+    sampler, weight = Sampler(2**20), torch.nn.Parameter(torch.arange(6.0), requires_grad=False)
+    for new in (lambda: weight.add_(1), lambda: weight + 1, lambda: weight.view(2, 3), lambda: weight.T, weight.double):
+        weight.data = new()
+        assert sampler.fingerprint_each({"weight": weight}) == fingerprint_each({"weight": weight})
+
+
 class Contrastive(Model):
     def __init__(self):
         super().__init__(width=32)
