@@ -28,6 +28,7 @@ for launch in range(8):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets the priority of threads")
+@pytest.mark.slow
 def test_rank_that_exits_just_after_a_collective_does_not_abort(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run([sys.executable, "-c", PROGRAM, tmp_path], env=environment, capture_output=True, text=True)

@@ -87,6 +87,7 @@ def test_second_guard_is_refused_with_the_section_to_use(tmp_path):
         unpause.fit(models.Model, models.Data, run_dir=tmp_path, callbacks=[Guard(patience=3)])
 
 
+@pytest.mark.slow
 def test_count_of_bad_steps_survives_a_kill_and_a_diverged_run_exits_1(lab):
     settings = EVENTFUL, "guard.patience=2", "checkpoint={every: 1, background: false}"
     lab.train("run", *settings, stop="KILL@4", expect=None)

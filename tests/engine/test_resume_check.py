@@ -239,6 +239,7 @@ def test_device_checksum_tells_errors_that_cancel_and_ignores_alignment(size):
     assert len({int(checksum_on_device(one)) for one in (numbers, rounded, swapped, negated)}) == 4
 
 
+@pytest.mark.slow
 def test_rank_that_differs_is_named_and_a_failing_one_still_pauses(lab):
     ranks = "trainer.devices=2", "data.size=64", "trainer.num_sanity_val_steps=0"
     leaky = "model._target_=engine.test_resume_check.Leaky", "model.place=loss"

@@ -42,6 +42,7 @@ def values(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.slow
 def test_launches_share_one_run_with_the_config_the_steps_and_the_media(lab):
     settings = "model._target_=support.toolkit.Writing", "media.every=6"
     logger = "loggers.wandb={project: tests, mode: offline, name: run-b, suffix: -b}"

@@ -20,6 +20,7 @@ def has_committed(s3, step):
     return any(name.endswith(f"{step:08d}.ckpt") for name in names) and any("manifests/" in name for name in names)
 
 
+@pytest.mark.slow
 def test_kill_in_the_middle_of_an_upload_leaves_the_commit_before(lab, s3):
     lab.train("straight", GATED)
     in_flight, killed = threading.Event(), threading.Event()

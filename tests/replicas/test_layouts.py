@@ -27,6 +27,7 @@ def assert_continues(lab, straight, step, devices, *arguments):
     lab.assert_same(straight, run)
 
 
+@pytest.mark.slow
 def test_run_is_the_same_on_one_three_and_four_processes_and_moves_between_them(lab):
     for devices in 1, 3, 4:
         output = train(lab, f"on-{devices}", devices, *BUSY)
@@ -119,6 +120,7 @@ def test_manual_optimization_runs_with_a_process_for_each_replica(lab):
     lab.assert_same("ddp", "replicas")
 
 
+@pytest.mark.slow
 def test_replay_takes_one_device_and_shows_every_replica(lab):
     train(lab, "run", 2, *THREE, "model.quirk=nan")
     output = lab.run("replay", "run", "--step", 2, "--dump", "batches.pt")

@@ -31,7 +31,7 @@ def non_finite(labelled: list[tuple[T, Tensor]]) -> list[T]:
 
 @torch.no_grad()
 def _with_vectors_joined(tensors: list[Tensor]) -> list[Tensor]:
-    """On the CPU, the norm of a bias costs five times its copy, and most tensors of a model are such."""
+    """Most tensors of a model are short vectors. On the CPU, one norm of them all is much quicker than one of each."""
     others: list[Tensor] = []
     vectors: dict[torch.dtype, list[Tensor]] = {}
     for one in tensors:

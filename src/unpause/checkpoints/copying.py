@@ -37,10 +37,13 @@ class Pieces:
     @torch.no_grad()
     def copy(self) -> None:
         """Until no piece is left that another thread has not begun."""
-        with contextlib.suppress(IndexError):
-            while True:
-                copy_all(*(piece := self._waiting.popleft()))
-                self.uncopied.remove(id(piece))
+        while True:
+            try:
+                piece = self._waiting.popleft()
+            except IndexError:
+                return
+            copy_all(*piece)
+            self.uncopied.remove(id(piece))
 
 
 @contextlib.contextmanager
@@ -66,7 +69,7 @@ class SideStreams:
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._running: list[tuple[torch.cuda.Event, torch.cuda.Event, bool]] = []
+        self._running: list[tuple[torch.device, torch.cuda.Event, torch.cuda.Event, bool]] = []
 
     @contextlib.contextmanager
     def copying(self, device: torch.device, holds_up: bool) -> Iterator[torch.cuda.Event]:
@@ -79,15 +82,15 @@ class SideStreams:
         with torch.cuda.stream(side):
             yield end
         side.record_event(end)
-        self._running.append((start, end, holds_up))
+        self._running.append((device, start, end, holds_up))
         if holds_up:
             main.wait_event(end)
 
     def wait(self) -> float:
         """Returns the seconds for which the copies held up a GPU."""
-        seconds = 0.0
+        seconds = dict.fromkeys(self._streams, 0.0)
         while self._running:
-            start, end, holds_up = self._running.pop()
+            device, start, end, holds_up = self._running.pop()
             end.synchronize()
-            seconds = max(seconds, holds_up * start.elapsed_time(end) / 1000)
-        return seconds
+            seconds[device] += holds_up * start.elapsed_time(end) / 1000
+        return max(seconds.values(), default=0.0)

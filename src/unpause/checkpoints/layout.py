@@ -27,7 +27,7 @@ class Form:
     """Of contiguous floats on the CPU. If that is all of its storage, a tensor is copied with no view of its bytes."""
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """Each list has an entry for every tensor. Lists are read and compared much faster than tensors one by one."""
 
     firsts: list[int]
@@ -51,7 +51,7 @@ class FormReader:
         return forms
 
 
-def layout_of(tensors: list[Tensor], forms: list[Form]) -> tuple[Layout, list[int]]:
+def layout_of(tensors: list[Tensor], forms: list[Form]) -> tuple[TensorLayout, list[int]]:
     """With the address of each one's storage."""
     storages = list(map(Tensor.untyped_storage, tensors))
     addresses, sizes = list(map(UntypedStorage.data_ptr, storages)), list(map(UntypedStorage.nbytes, storages))
@@ -59,7 +59,7 @@ def layout_of(tensors: list[Tensor], forms: list[Form]) -> tuple[Layout, list[in
     if len(set(addresses)) < len(addresses):
         found: dict[Any, int] = {}
         firsts = list(map(found.setdefault, zip((one.device for one in forms), addresses, sizes, strict=True), firsts))
-    return Layout(firsts, sizes, list(map(Tensor.storage_offset, tensors)), forms), addresses
+    return TensorLayout(firsts, sizes, list(map(Tensor.storage_offset, tensors)), forms), addresses
 
 
 def _form_of(tensor: Tensor) -> Form | None:

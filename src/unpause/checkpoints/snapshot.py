@@ -13,7 +13,7 @@ from torch import Tensor
 from unpause.checkpoints.copying import PIECE_BYTES, Pair, SideStreams, copied_meanwhile
 from unpause.checkpoints.host_memory import HostMemory
 from unpause.checkpoints.late_copy import LateCopy, may_be_late
-from unpause.checkpoints.layout import FormReader, Layout, layout_of
+from unpause.checkpoints.layout import FormReader, TensorLayout, layout_of
 from unpause.checkpoints.structure_copy import StructureCopy
 from unpause.checkpoints.yielding_pickle import Reductions
 from unpause.state.contents import address_space
@@ -33,7 +33,7 @@ class Snapshots:
 
     def _forget(self) -> None:
         self._block: mmap.mmap | None = None
-        self._layout = Layout([], [], [], [])
+        self._layout = TensorLayout([], [], [], [])
         self._stand_ins: list[Tensor] = []
         """The last snapshot's tensors. To make them takes longer than to fill them, so the next uses them again."""
         self._places: dict[int, int] = {}
@@ -43,6 +43,7 @@ class Snapshots:
     def prepare(self, size: int) -> None:
         self._memory.prepare(size)
 
+    @torch.inference_mode(False)  # or the next save could not write into the stand-ins
     def take(
         self, checkpoint: dict[str, Any], resting: Iterable[Tensor] = (), constant: Iterable[Any] = ()
     ) -> dict[str, Any]:
@@ -55,6 +56,7 @@ class Snapshots:
         self._late, shared = None, set(map(id, constant))
         walk = StructureCopy(itertools.chain(self._stand_ins.copy(), self._new_stand_ins()), shared)
         snapshot, sources = walk.of(checkpoint), walk.sources
+        del walk  # it would keep a block alive that has become too small
         forms = self._forms.read(sources)
         if None in forms:
             special = {id(one) for one, form in zip(sources, forms, strict=True) if form is None}
@@ -92,7 +94,7 @@ class Snapshots:
             self._stand_ins.append(torch.empty(0, device="cpu"))
             yield self._stand_ins[-1]
 
-    def _lay_out(self, layout: Layout, pinned: bool) -> None:
+    def _lay_out(self, layout: TensorLayout, pinned: bool) -> None:
         """Points each stand-in at its place in the block. Those before the first difference are there already."""
         stand_ins = self._stand_ins
         del stand_ins[len(layout.firsts) :]
@@ -119,7 +121,7 @@ class Snapshots:
     def _fill(self, sources: list[Tensor], addresses: list[int], gpus: set[torch.device], resting: set[int]) -> None:
         assert self._block is not None
         block, memory, sizes, forms = self._block, address_space(), self._layout.storage_bytes, self._layout.forms
-        small, large, idle = [], [], []
+        small, large, idle = (list[int]() for _ in range(3))
         for first in self._places:
             if sizes[first] < _SMALL_BYTES:
                 (small if forms[first].is_on_cpu else large).append(first)

@@ -1,7 +1,7 @@
 """A `pickle_module` for torch.save in a thread beside training.
 
-Pickling holds the interpreter's lock, and training would stand still for all of it. So it goes in short turns, and most
-of them fall into the time in which training is inside a kernel or a wait, and needs no lock.
+Pickling holds the interpreter's lock, and training would stand still for all of it. So it goes in short turns, which
+follow each other closely only while training waits, as for a device or a batch.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def reusing(reductions: Reductions) -> Iterator[None]:
-    """To make them anew would take half of the time, and so many new objects bring on a full garbage collection."""
+    """Pickles these tensors as it did before. That is twice as fast, and spares a full garbage collection."""
     _thread.reductions = reductions
     try:
         yield
@@ -47,13 +47,15 @@ class Pickler(pickle.Pickler):
 
     def _let_training_in(self) -> None:
         if time.perf_counter() - self._resumed_at > _TURN_SECONDS:
-            before = _where_training_is()
+            before = _training_seconds()
             time.sleep(_SHORT_PAUSE)
-            if _where_training_is() != before:
+            if _training_seconds() != before:  # it is at work, and will want the lock again at once
                 time.sleep(_LONG_PAUSE)
             self._resumed_at = time.perf_counter()
 
 
-def _where_training_is() -> tuple[int, int] | None:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return None if frame is None else (id(frame.f_code), frame.f_lasti)
+def _training_seconds() -> float:
+    """The processor time of the thread that trains. Where that cannot be read, a clock that always moves."""
+    if sys.platform != "linux":
+        return time.perf_counter()
+    return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))

@@ -66,8 +66,6 @@ class SourceHashes:
         """The packages of the targets count as the user's even where they are installed."""
         self._packages = {target.partition(".")[0] for target in targets} - _OWN_PACKAGES
         self._seen: set[str] = set()
-        self._newest = 0, ""
-        """The number of modules and the last one's name, which tell at a glance that nothing was imported."""
         self._import_path = _ImportPath()
         self.without_file: list[str] = []
         """The user's classes whose code cannot be hashed, such as those of a notebook's cell."""
@@ -81,8 +79,7 @@ class SourceHashes:
 
     def current(self) -> dict[str, str]:
         """By file name as seen from the import path, so that a moved checkout is no change."""
-        before, self._newest = self._newest, (len(sys.modules), next(reversed(sys.modules)))
-        for name in () if before == self._newest else sys.modules.keys() - self._seen:
+        for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             module = sys.modules.get(name)
             # Through vars: lazy modules answer every getattr by importing something.

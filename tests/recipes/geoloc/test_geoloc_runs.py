@@ -30,6 +30,7 @@ def test_demo_trains_scores_draws_and_places_a_typed_name(lab):
     assert list(lab.folder.glob("run/evaluations/*/media/predict/density.png"))
 
 
+@pytest.mark.slow
 def test_the_long_recipe_trains_and_the_size_of_its_consensus_changes_no_other_score(lab):
     lab.run(
         "train", "recipe:geoloc-long", *SMALL, "trainer.max_steps=2", "stages=fit", "media=null", "--run-dir", "run"

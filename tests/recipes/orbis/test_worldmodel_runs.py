@@ -14,6 +14,7 @@ TOKENIZER = ["train", "recipe:tokenizer", *SMALL, *SHORT, "model.codes=32", "tra
 WORLD = ["train", "recipe:worldmodel", *SMALL, *SHORT, "model.sampling_steps=2", "trainer.max_steps=4"]
 
 
+@pytest.mark.slow
 def test_the_world_model_trains_on_a_frozen_tokenizer_and_resumes_without_its_run(lab):
     lab.run(*TOKENIZER, "--run-dir", "tokenizer")
     assert {"test/psnr", "test/psnr_thumbnail", "test/psnr_untrained", "test/codebook_usage"} <= set(

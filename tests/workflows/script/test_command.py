@@ -20,6 +20,7 @@ report(weights=weights(model), argv=sys.argv[1:], name=__name__, path=sys.path[0
 """
 
 
+@pytest.mark.slow
 def test_folder_follows_from_the_command_and_r_continues_it_from_anywhere(lab):
     Script(lab, PLAIN)
     output = lab.run("run", "ema=true", "./train.py", "-n", "x=1", "--fresh", STOP="TERM@3", expect=75)

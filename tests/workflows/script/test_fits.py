@@ -32,6 +32,7 @@ report(weights=weights(model), seen=seen, moments=moments, test=second.test(mode
 """
 
 
+@pytest.mark.slow
 def test_finished_stages_leave_all_as_they_did(lab):
     script = Script(lab, STAGES)
     script.run("killed", stop="KILL@11", expect=-9)

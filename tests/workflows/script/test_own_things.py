@@ -18,6 +18,7 @@ def scalars(folder):
     return [(event.step, value.tag, value.simple_value) for event in events for value in event.summary.value]
 
 
+@pytest.mark.slow
 def test_loggers_and_checkpoints_stay_in_the_folder_that_the_first_launch_named_after_the_time(lab):
     pytest.importorskip("tensorboard")
     script = Script(

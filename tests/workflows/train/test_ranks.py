@@ -84,6 +84,7 @@ def test_several_nodes_without_a_launcher_are_refused(lab):
     assert not (lab.folder / "run").exists()
 
 
+@pytest.mark.slow
 def test_watchdog_writes_the_stack_of_every_rank(lab):
     output = lab.train("run", "trainer.devices=2", "guard.timeout=5s", stop="HANG@3:1", ranks=2, expect=1)
     assert output.count("No progress") == 1
@@ -136,6 +137,7 @@ def test_other_number_of_processes_sees_the_same_samples_at_each_step(lab):
     assert [row["step"] for row in lab.metrics("run") if "val/loss" in row] == [2, 4, 6, 8]
 
 
+@pytest.mark.slow
 def test_killed_rank_of_our_own_leaves_no_orphan_and_no_lease(lab):
     command = lab.start("train", "train.yaml", "trainer.devices=2", "--run-dir", "run", STOP="KILL@3:1")
     assert "Rank 1 was killed by SIGKILL" in command.finish(1)

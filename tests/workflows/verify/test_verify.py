@@ -32,6 +32,7 @@ def verify(lab, scratch):
     return run
 
 
+@pytest.mark.slow
 def test_a_global_counter_is_found_and_named(verify):
     output = verify(LEAKY, "model.fault=global", expect=1)
     assert "paused by TERM after step 2, in mid-epoch" in output

@@ -247,7 +247,8 @@ def record_dtype(module: torch.nn.Module, dtype: torch.dtype) -> None:
 
 def state_dict_code(modules: list[torch.nn.Module]) -> list[Any]:
     """The methods and hooks that decide what their `state_dict` holds."""
-    methods = [method for kind in set(map(type, modules)) for method in (kind.state_dict, kind._save_to_state_dict)]
+    kinds = {type(module) for module in modules}
+    methods = [method for kind in kinds for method in (kind.state_dict, kind._save_to_state_dict)]
     return methods + _hooks_in(chain.from_iterable(map(_SAVING_HOOKS, modules)))
 
 

@@ -48,7 +48,7 @@ def mark_as_read(storage: Any, _location: str) -> Any:
 
 
 def writes_and_owners(tensor: Tensor) -> tuple[int, int]:
-    """Not for an inference tensor. To ask whether it is one would hand the interpreter's lock to another thread."""
+    """How often it was changed in place, and how many tensors share its memory. Not for an inference tensor."""
     return tensor._version, _owner_count(tensor.untyped_storage())
 
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 class _Listing:
     def __init__(self, model: nn.Module) -> None:
         self.modules, self.parameters = list(model.named_modules()), list(model.named_parameters())
-        self._owners = [module for _, module in self.modules]
+        self._owners = _modules_below(model)
         self._has_plain_tables = all(isinstance(table, dict) for one in self._owners for table in _TABLES(one))
         self._names, self._held = self._glance()
         self.is_trusted = False
@@ -37,6 +37,16 @@ class _Listing:
         if not self._has_plain_tables:  # as in a scripted module
             tables = [dict(table.items()) for table in tables]
         return [*sizes, *chain.from_iterable(tables)], list(chain.from_iterable(map(dict.values, tables)))
+
+
+def _modules_below(model: nn.Module) -> list[nn.Module]:
+    """Also those that a submodule's own `named_modules` hides."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        new: dict[int, Any] = {id(one): one for one in module._modules.values() if id(one) not in seen}
+        seen.update(new)
+        found += new.values()
+    return found
 
 
 _listings: dict[int, _Listing | None] = {}

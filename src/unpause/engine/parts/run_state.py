@@ -195,15 +195,17 @@ class RunState:
         parts: list[StatePart] = [*self.parts, self.loaders] if is_whole else [self.attributes, self._tensors]
         with members.unchanging(trainer.lightning_module):
             captured = {part.key: part.capture() for part in parts}
-            groups, pruned = optimizers.group_names(trainer), pruning.pruned_tensors(trainer.lightning_module)
-            checkpoint = None if self._has_saving_hooks() else self._apart(lambda: saving.dump(trainer))
-        if checkpoint is None:
-            checkpoint = self._apart(lambda: self._dump(captured, is_whole))
+            has_hooks = self._has_saving_hooks()
+        # The user's saving hooks may draw numbers, and when a run saves must not change its result.
+        with rng_preserved(), sharding.shards_left_in_place(trainer.strategy):
+            checkpoint = self._dump(captured, is_whole) if has_hooks else saving.dump(trainer)
         captured |= {"structure": self.structure and self.structure.capture(), "built": self._built}
         if point is not None:
             self._warn_of_losses(RankState(**captured))
         ranks = self._gather_ranks(captured | {"optimizer_fields": {}} if is_whole else captured)
         needs_init = self.from_init.is_needed_by(checkpoint.get("state_dict", {}), trainer.lightning_module)
+        with members.unchanging(trainer.lightning_module):  # not across the dump, in which FSDP swaps parameters
+            groups, pruned = optimizers.group_names(trainer), pruning.pruned_tensors(trainer.lightning_module)
         return checkpoint, RunMetadata(
             step=context.step,
             global_step=trainer.global_step,
@@ -230,11 +232,6 @@ class RunState:
             pruned=pruned,
             ranks=ranks,
         )
-
-    def _apart(self, dump: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """The user's code may draw numbers as it saves, and when a run saves must not change its result."""
-        with rng_preserved(), sharding.shards_left_in_place(self._trainer.strategy):
-            return dump()
 
     def _has_saving_hooks(self) -> bool:
         """A model that is split has no whole live weights to compare with, or to put back."""
