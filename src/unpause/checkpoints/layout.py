@@ -53,13 +53,17 @@ class FormReader:
 
 def layout_of(tensors: list[Tensor], forms: list[Form]) -> tuple[TensorLayout, list[int]]:
     """With the address of each one's storage."""
-    storages = list(map(Tensor.untyped_storage, tensors))
-    addresses, sizes = list(map(UntypedStorage.data_ptr, storages)), list(map(UntypedStorage.nbytes, storages))
+    addresses, sizes, offsets = (list[Any]() for _ in range(3))
+    for at in range(0, len(tensors), _GROUP):  # a group stays in the processor's cache from one pass to the next
+        storages = list(map(Tensor.untyped_storage, group := tensors[at : at + _GROUP]))
+        addresses += map(UntypedStorage.data_ptr, storages)
+        sizes += map(UntypedStorage.nbytes, storages)
+        offsets += map(Tensor.storage_offset, group)
     firsts = list(range(len(tensors)))
     if len(set(addresses)) < len(addresses):
         found: dict[Any, int] = {}
         firsts = list(map(found.setdefault, zip((one.device for one in forms), addresses, sizes, strict=True), firsts))
-    return TensorLayout(firsts, sizes, list(map(Tensor.storage_offset, tensors)), forms), addresses
+    return TensorLayout(firsts, sizes, offsets, forms), addresses
 
 
 def _form_of(tensor: Tensor) -> Form | None:

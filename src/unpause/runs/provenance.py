@@ -66,6 +66,7 @@ class SourceHashes:
         """The packages of the targets count as the user's even where they are installed."""
         self._packages = {target.partition(".")[0] for target in targets} - _OWN_PACKAGES
         self._seen: set[str] = set()
+        self._imported: list[str] = []
         self._import_path = _ImportPath()
         self.without_file: list[str] = []
         """The user's classes whose code cannot be hashed, such as those of a notebook's cell."""
@@ -79,7 +80,8 @@ class SourceHashes:
 
     def current(self) -> dict[str, str]:
         """By file name as seen from the import path, so that a moved checkout is no change."""
-        for name in sys.modules.keys() - self._seen:
+        before, self._imported = self._imported, list(sys.modules)
+        for name in () if before == self._imported else set(self._imported) - self._seen:
             self._seen.add(name)
             module = sys.modules.get(name)
             # Through vars: lazy modules answer every getattr by importing something.
