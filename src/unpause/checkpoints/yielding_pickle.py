@@ -25,7 +25,7 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def reusing(reductions: Reductions) -> Iterator[None]:
-    """Pickles these tensors as it did before. That is twice as fast, and spares a full garbage collection."""
+    """Pickles these tensors as it did before. Fewer new objects mean fewer full garbage collections."""
     _thread.reductions = reductions
     try:
         yield

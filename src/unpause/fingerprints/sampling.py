@@ -28,18 +28,25 @@ class _Plan:
     def __init__(self, tensors: list[Tensor], most_bytes: int) -> None:
         self.is_sampled = list(map(_lies_plainly_in_memory, tensors))
         tensors = list(compress(tensors, self.is_sampled))
-        self.are_contiguous = all(map(Tensor.is_contiguous, tensors))
+        self._are_contiguous = all(map(Tensor.is_contiguous, tensors))
         self.shapes = [str(tuple(one.shape)) for one in tensors]
         self._spacing = math.ceil(sum(one.nbytes for one in tensors) / most_bytes) * _BLOCK_BYTES
         self._addresses: list[int] = []
         self._blocks: list[list[memoryview]] = []
 
-    def checksums(self, dense: list[Tensor]) -> Iterator[int]:
+    def checksums(self, tensors: list[Tensor]) -> Iterator[int]:
         """Weights stay where they are, so their blocks are found once."""
-        if (addresses := list(map(Tensor.data_ptr, dense))) != self._addresses:
+        if not self._are_contiguous:
+            return map(self._checksum_of_copy, tensors)
+        if (addresses := list(map(Tensor.data_ptr, tensors))) != self._addresses:
             memory = address_space()
-            self._addresses, self._blocks = addresses, [self._blocks_of(one, memory) for one in dense]
+            self._addresses, self._blocks = addresses, [self._blocks_of(one, memory) for one in tensors]
         return map(xxhash.xxh3_64_intdigest, map(b"".join, self._blocks))
+
+    def _checksum_of_copy(self, tensor: Tensor) -> int:
+        """One at a time, or a channels-last model would be in memory twice."""
+        dense = tensor.detach().contiguous() if tensor.untyped_storage().nbytes() else tensor
+        return xxhash.xxh3_64_intdigest(b"".join(self._blocks_of(dense, address_space())))
 
     def _blocks_of(self, tensor: Tensor, memory: memoryview) -> list[memoryview]:
         size = tensor.nbytes if tensor.untyped_storage().nbytes() else 0  # FSDP frees the storage under a tensor
@@ -57,10 +64,8 @@ class Sampler:
 
     def fingerprint_each(self, named: Mapping[str, Tensor]) -> dict[str, Any]:
         plan = self._plan_for(list(named.values()))
-        dense = list(compress(named.values(), plan.is_sampled))
-        if not plan.are_contiguous:
-            dense = [one.detach().contiguous() if one.untyped_storage().nbytes() else one for one in dense]
-        spelt = map(f"{HASH}{{:08x}} {{}}".format, plan.checksums(dense), plan.shapes)
+        sampled = list(compress(named.values(), plan.is_sampled))
+        spelt = map(f"{HASH}{{:08x}} {{}}".format, plan.checksums(sampled), plan.shapes)
         pairs = zip(named.items(), plan.is_sampled, strict=True)
         return {name: next(spelt) if is_sampled else fingerprint(one) for (name, one), is_sampled in pairs}
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from unpause.bridge.internals.fields import module_tables
-from unpause.bridge.internals.members import kept_with_listing
+from unpause.bridge.internals.members import kept_with_listing, walk_modules
 from unpause.state.kinds import has_values, is_mutable
 from unpause.state.parts import NotPlain
 from unpause.state.raw import is_a
@@ -132,16 +132,7 @@ class References:
         return self._storages
 
 
-@kept_with_listing
-def modules_of(model: object) -> list[tuple[str, torch.nn.Module]]:
-    """Breadth first, in a third of the time of `named_modules`."""
-    found, seen = [("model", model)] if isinstance(model, torch.nn.Module) else [], set()
-    for name, module in found:
-        for key, submodule in module_tables(module)[0].items():
-            if submodule is not None and id(submodule) not in seen:
-                seen.add(id(submodule))
-                found.append((f"{name}.{key}", submodule))
-    return found
+modules_of = kept_with_listing(walk_modules)
 
 
 @kept_with_listing

@@ -187,7 +187,7 @@ def hooks_on_module(module: torch.nn.Module) -> list[Any]:
 
 
 def hooks_on_parameter(parameter: torch.Tensor) -> list[Any]:
-    tables = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    _, *tables = _ON_PARAMETER(parameter)
     return _hooks_in(tables) if any(tables) else []
 
 

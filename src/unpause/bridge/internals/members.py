@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from unpause.bridge.internals.fields import module_tables
+
 _TABLES = operator.attrgetter("_modules", "_parameters")
 _BUFFERS = operator.attrgetter("_buffers")
 
@@ -21,7 +23,7 @@ T = TypeVar("T")
 class _Listing:
     def __init__(self, model: nn.Module) -> None:
         self.modules, self.parameters = list(model.named_modules()), list(model.named_parameters())
-        self._owners = _modules_below(model)
+        self._owners = [module for _, module in walk_modules(model)]
         self._has_plain_tables = all(isinstance(table, dict) for one in self._owners for table in _TABLES(one))
         self._names, self._held = self._glance()
         self.is_trusted = False
@@ -39,13 +41,14 @@ class _Listing:
         return [*sizes, *chain.from_iterable(tables)], list(chain.from_iterable(map(dict.values, tables)))
 
 
-def _modules_below(model: nn.Module) -> list[nn.Module]:
-    """Also those that a submodule's own `named_modules` hides."""
-    found, seen = [model], {id(model), id(None)}
-    for module in found:
-        new: dict[int, Any] = {id(one): one for one in module._modules.values() if id(one) not in seen}
-        seen.update(new)
-        found += new.values()
+def walk_modules(model: object) -> list[tuple[str, nn.Module]]:
+    """Breadth first, and also those that a submodule's own `named_modules` hides."""
+    found, seen = [("model", model)] if isinstance(model, nn.Module) else [], set()
+    for name, module in found:
+        for key, submodule in module_tables(module)[0].items():
+            if submodule is not None and id(submodule) not in seen:
+                seen.add(id(submodule))
+                found.append((f"{name}.{key}", submodule))
     return found
 
 

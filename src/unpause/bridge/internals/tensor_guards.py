@@ -1,6 +1,6 @@
 """The check with which torch.compile tells that it has met such tensors before. It has no public name.
 
-One call compares thousands of tensors, ten times as fast as their attributes can be read.
+One call compares thousands of tensors, many times faster than their attributes can be read.
 """
 
 from collections.abc import Callable
